@@ -47,6 +47,12 @@ def install_torch() -> bool:
     return install(f"{TORCH}+cpu", quiet=True) or install(f"{TORCH}+cpu", "--index-url", CPU_INDEX)
 
 
+def install_tf_keras() -> None:
+    """Without its requirement `tensorflow`, which would be unpacked over `tensorflow-cpu`."""
+    if python("-c", "import importlib.util as u; assert u.find_spec('tensorflow')", quiet=True) == 0:
+        install("--no-deps", "tf-keras")
+
+
 def set_up(project: str) -> None:
     wanted = hashlib.sha256(f"{project} {ROOT}".encode() + (ROOT / "pyproject.toml").read_bytes())
     stamp = ENVIRONMENT / f"installed-{wanted.hexdigest()[:16]}"
@@ -59,6 +65,8 @@ def set_up(project: str) -> None:
         sys.exit(f"Found no CPU build of {TORCH}. Install any PyTorch with `{PYTHON} -m pip`, and try again.")
     if not install("--editable", project):
         sys.exit("pip failed; its reason is above.")
+    if project != ".":
+        install_tf_keras()
     stamp.touch()
 
 

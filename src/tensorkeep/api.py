@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep import formats
 from tensorkeep.collector import without_collector
-from tensorkeep.errors import UnsupportedError
+from tensorkeep.errors import UnsupportedError, first_few
 from tensorkeep.frameworks import active_adapters
 from tensorkeep.progress import bar, wanted
 from tensorkeep.source.source import Source
@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from tensorkeep.source.assignment import AssignmentMap
 
 logger = logging.getLogger("tensorkeep")
+
+_FRAMEWORKS = ("numpy", "torch", "jax", "tensorflow")
 
 
 @without_collector
@@ -117,11 +119,11 @@ def load(
     """Returns a checkpoint as a new tree.
 
     With `like`, which is left unchanged and may be on the meta device, the result has its structure
-    and types. Without, it is the tree as saved, with tensors of `framework` ("numpy" or "torch") in
-    host memory; modules, dataclasses and other classes come back as plain data.
+    and types. Without, it is the tree as saved, with tensors of `framework` ("numpy", "torch", "jax" or
+    "tensorflow") in host memory; modules, dataclasses and other classes come back as plain data.
     """
-    if framework not in ("numpy", "torch"):
-        raise UnsupportedError(f"framework={framework!r} is not supported. Use 'numpy' or 'torch'.")
+    if framework not in _FRAMEWORKS:
+        raise UnsupportedError(f"framework={framework!r} is not supported. Use {first_few(_FRAMEWORKS)}.")
     with _opened(source) as stored, wanted(progress):
         if like is not None:
             plan = _match(stored, blank_copy(like, active_adapters()), None)

@@ -16,7 +16,8 @@ class RandomState:
     _tensorkeep_recipe = STATE_DICT._replace(role="random_state", order=Order.GENERATOR, is_global=True)
 
     def state_dict(self) -> dict[str, Any]:
-        return {adapter.name: adapter.random_state() for adapter in active_adapters()}
+        states = {adapter.name: adapter.random_state() for adapter in active_adapters()}
+        return {name: state for name, state in states.items() if state is not None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         adapters = {adapter.name: adapter for adapter in active_adapters()}

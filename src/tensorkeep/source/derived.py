@@ -94,6 +94,10 @@ class Elementwise(_Derived):
         super().__init__(spec, parents)
         self._combine = combine
 
+    def over(self, parents: Sequence[Tensor]) -> Elementwise:
+        """The same function of other tensors."""
+        return Elementwise(respecified(self.spec, shape=parents[0].shape), parents, self._combine)
+
     def windows(self, start: int = 0, stop: int | None = None) -> list[tuple[int, int]]:
         size, stop = self.dtype.itemsize, self.nbytes if stop is None else stop
         if stop <= start:

@@ -156,6 +156,11 @@ class Tensor(Entry):
         """The bytes of whole elements, valid until the block ends."""
         raise NotImplementedError
 
+    def read_range(self, start: int, data: memoryview) -> None:
+        """Fills `data` with the bytes from `start` on."""
+        with self.reading(start, start + len(data)) as given:
+            data[:] = given
+
     def windows(self, start: int = 0, stop: int | None = None) -> list[tuple[int, int]]:
         """Cuts a range of the bytes into ranges that are small enough to copy."""
         stop = self.nbytes if stop is None else stop

@@ -1,14 +1,72 @@
-"""Arithmetic between a tensor's elements and its flat run of bytes."""
+"""Regions of a tensor, and arithmetic between its elements and its flat run of bytes."""
+
+from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorkeep.source.dtypes import Array, DType
+
+
+class Region(NamedTuple):
+    """A box of a tensor's elements."""
+
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> Region:
+        return cls((0,) * len(shape), tuple(shape))
+
+    @classmethod
+    def sliced(cls, shape: Sequence[int], slices: Sequence[slice]) -> Region:
+        """What slices without a step select. Axes that they leave out are whole."""
+        axes = [
+            range(length)[slices[at] if at < len(slices) else slice(None)] for at, length in enumerate(shape)
+        ]
+        return cls(tuple(axis.start for axis in axes), tuple(map(len, axes)))
+
+    @property
+    def end(self) -> tuple[int, ...]:
+        return tuple(map(operator.add, self.offset, self.shape))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def slices(self) -> tuple[Any, ...]:
+        """An index that gives a view, even of a tensor without axes."""
+        return (*map(slice, self.offset, self.end), ...)
+
+    def meet(self, other: Region) -> Region | None:
+        """The elements that both have, if there are any."""
+        offset = tuple(map(max, self.offset, other.offset))
+        shape = tuple(map(operator.sub, map(min, self.end, other.end), offset))
+        return Region(offset, shape) if min(shape, default=1) > 0 else None
+
+    def within(self, outer: Region) -> Region:
+        """The same elements, counted from the corner of `outer`."""
+        return Region(tuple(map(operator.sub, self.offset, outer.offset)), self.shape)
+
+    def beyond(self, outer: Region) -> Region:
+        """The reverse of `within`."""
+        return Region(tuple(map(operator.add, self.offset, outer.offset)), self.shape)
+
+    def first_in(self, shape: Sequence[int]) -> int | None:
+        """The position of its first element in C order, if all the others follow without a gap."""
+        cut = next((axis for axis, length in enumerate(self.shape) if length > 1), len(shape))
+        if self.shape[cut + 1 :] != tuple(shape[cut + 1 :]):
+            return None
+        return sum(start * math.prod(shape[axis + 1 :]) for axis, start in enumerate(self.offset))
+
+    def __str__(self) -> str:
+        return f"[{', '.join(f'{start}:{stop}' for start, stop in zip(self.offset, self.end, strict=True))}]"
 
 
 def boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[slice, ...]]:

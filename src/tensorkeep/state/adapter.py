@@ -52,8 +52,8 @@ class Adapter:
         """Waits for work in progress that may still write to the state's tensors."""
 
     def random_state(self) -> Any:
-        """The state of the framework's global generators."""
-        raise NotImplementedError
+        """The state of the framework's global generators, if it has any."""
+        return None
 
     def set_random_state(self, state: Any) -> None:
         raise NotImplementedError

@@ -167,6 +167,9 @@ class TensorPlace(Tensor, Place):
     __slots__ = ("target",)
     keeps_identity = True
 
+    is_immutable = False
+    """Whether nothing can change its values, so that the same object always has the same ones."""
+
     def match(self, stored: Node, key: str, plan: Plan) -> None:
         if isinstance(stored, Tensor):
             if self.accepts(stored.spec):

@@ -9,9 +9,11 @@ from tensorkeep.errors import CorruptError, MismatchError
 from tensorkeep.progress import bar
 from tensorkeep.source.entry import Sink, Store, Tensor
 from tensorkeep.source.source import Source
+from tensorkeep.source.tiles import is_tiled
 from tensorkeep.state.build import Builder
 from tensorkeep.state.places import TensorPlace
 from tensorkeep.state.plan import Plan
+from tensorkeep.state.sharded import in_parts
 from tensorkeep.state.stateful import Order
 from tensorkeep.state.verdict import equal
 from tensorkeep.threads import run_tasks
@@ -44,10 +46,13 @@ def _needed(plan: Plan) -> list[Tensor]:
 
 def _fill_tensors(builder: Builder) -> None:
     plan = builder.plan
+    # A missing or cut file is found before anything is allocated or changed. Of a tiled tensor, though,
+    # this process may need so little that it should not even look at the other tiles' files.
     needed = _needed(plan)
-    for store, tensors in _by_store(zip(needed, needed, strict=True)).items():
-        store.check(tensors)  # a missing or cut file is found before anything is allocated or changed
-    pairs = builder.prepare()
+    _check(whole := [each for each in needed if not is_tiled(each)])
+    pairs = list(in_parts(builder.prepare()))
+    if len(whole) < len(needed):
+        _check([stored for stored, _ in pairs])
     entangled = _overlapping(plan.fills)
     try:
         _read([pair for pair in pairs if pair[1] not in entangled] if entangled else pairs)
@@ -64,6 +69,11 @@ def _fill_tensors(builder: Builder) -> None:
                 f"{key!r} shares memory with another tensor of the state, but the two are stored with "
                 f"different values. {_OVERWRITTEN}"
             )
+
+
+def _check(tensors: list[Tensor]) -> None:
+    for store, some in _by_store(zip(tensors, tensors, strict=True)).items():
+        store.check(some)
 
 
 def _read(pairs: list[tuple[Tensor, Sink]]) -> None:

@@ -70,10 +70,20 @@ class StoredTensor(Tensor):
         step = self.spec.chunk_bytes
         first, last = start // step * step, min(-(-stop // step) * step, self.nbytes)
         data = bytes_of(np.empty(last - first, np.uint8))
-        self.read_range(first, data)
+        self._read_chunks(first, data)
         yield data[start - first : stop - first]
 
     def read_range(self, start: int, data: memoryview) -> None:
+        """Only a chunk of which a part is wanted is copied."""
+        step, stop = self.spec.chunk_bytes, start + len(data)
+        first = min(-(-start // step) * step, stop)
+        last = stop if stop == self.nbytes else max(stop // step * step, first)
+        self._read_chunks(first, data[first - start : last - start])
+        for low, high in ((start, first), (last, stop)):
+            if low < high:
+                super().read_range(low, data[low - start : high - start])
+
+    def _read_chunks(self, start: int, data: memoryview) -> None:
         """Fills `data` from the chunks that begin at `start`."""
         step = self.spec.chunk_bytes
         with self.store.reporting():
