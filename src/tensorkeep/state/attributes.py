@@ -49,7 +49,7 @@ def holds_state(value: Any, key: str, walk: Walk) -> bool:
     if found:
         walk.left_out.update(map(id, others))
     for other in others if walk.saving else ():
-        walk.postpone(partial(_warn_of_hidden_state, other, key, walk))
+        walk.postpone(partial(warn_of_hidden_state, other, key, walk))
     return found
 
 
@@ -63,7 +63,7 @@ def items_of(value: Any) -> Iterable[Any] | None:
     return None
 
 
-def _warn_of_hidden_state(other: Any, key: str, walk: Walk) -> None:
+def warn_of_hidden_state(other: Any, key: str, walk: Walk) -> None:
     """Looks into an object of an unknown class, and into the objects that it holds, but no further."""
     waiting = deque((item, name, 1) for name, item in _attributes_of(other))
     seen: set[int] = set()

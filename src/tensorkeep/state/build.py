@@ -10,14 +10,14 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from tensorkeep.errors import CheckpointError
+from tensorkeep.errors import CheckpointError, UnsupportedError, warn
 from tensorkeep.source.entry import Sink, Tensor, Value
 from tensorkeep.source.tree import Branch, Node, edges
 from tensorkeep.source.values import thaw
 from tensorkeep.state.classes import Classes
 from tensorkeep.state.containers import FACTORIES, MAPPINGS, Container
 from tensorkeep.state.legacy import with_new_names
-from tensorkeep.state.places import Place, TensorPlace
+from tensorkeep.state.places import CannotTake, Place, TensorPlace
 from tensorkeep.state.plan import Plan
 
 
@@ -43,15 +43,22 @@ class Builder:
 
     def prepare(self) -> list[tuple[Tensor, Sink]]:
         """Allocates what is needed, and pairs each stored tensor with where its bytes go."""
-        pairs = [(stored, place.prepare(stored)) for stored, place in self.plan.fills]
+        pairs = [(stored, self._sink(place, stored)) for stored, place in self.plan.fills]
         for stored, (terms, name, live) in self.plan.claims.tensors.items():
             if stored not in self._bound:
                 place = self._fresh[stored] = terms.allocate(self.plan, stored.spec, name, live)
-                pairs.append((stored, place.prepare(stored)))
+                pairs.append((stored, self._sink(place, stored)))
         for taker, stored in self.plan.arrays.items():
             place = self._arrays[taker] = self.plan.new_tensor("numpy", stored.spec)
             pairs.append((stored, place.prepare(stored)))
         return pairs
+
+    def _sink(self, place: TensorPlace, stored: Tensor) -> Sink:
+        try:
+            return place.prepare(stored)
+        except CannotTake as reason:
+            key = self.plan.stored.keys.get(stored)
+            raise UnsupportedError(f"Cannot restore {repr(key) if key else 'a value'}: {reason}") from None
 
     def finish(self) -> Any:
         """Returns the new root."""
@@ -149,6 +156,11 @@ class Builder:
             for name, item in with_new_names(cls, self._items(stored)).items():
                 object.__setattr__(record, name, item)
             return record
+        if role == "pytree" and not self._plain:
+            warn(
+                f"The checkpoint holds a {stored.notes.get('class')} where the state has none to rebuild. "
+                "It is restored as a dict."
+            )
         container = self._empty(stored)
         if stored.kind != "tuple":
             self._built[stored] = container  # before its items, which may lead back to it

@@ -62,6 +62,8 @@ class Claims:
         if stored.notes.get("role") == "saver" and not terms.as_data:
             plan.mismatch(key, "a saver wrote it, and the state has no object there that it accepts")
             return
+        if terms.as_data and str(stored.notes.get("role")).startswith("numpy."):
+            terms = terms._replace(allocate=on_host("numpy"))  # a generator's insides suit no other framework
         beside: dict[Any, Any] = live.children if isinstance(live, Branch) else {}
         edits = self.edits[stored] = (
             _skipped(plan, stored, key, beside) if plan.skip and not terms.whole else {}

@@ -49,6 +49,14 @@ class Group(Branch, Place):
         """Whether the child may be another object in each walk, and still be the same value."""
         return False
 
+    def holds_only_values(self) -> bool:
+        """Whether it has immutable tensors, and no mutable ones."""
+        children = self.children.values()
+        return any(child.by_value for child in children) and all(
+            child.by_value or child.plain or child.bookkeeping or (child.closed and not child.children)
+            for child in children
+        )
+
     def stored_name(self, name: Any, walk: Walk) -> Any:
         if type(name) is not str:
             return walk.freeze(name)
@@ -85,15 +93,29 @@ class Group(Branch, Place):
 class Container(Group):
     """A container of the user's. Empty ones, and sequences of plain values, are open."""
 
-    __slots__ = ()
+    __slots__ = ("_is_protected", "by_value")
+
+    def __init__(self, target: Any, kind: str = "dict", notes: dict[str, Any] | None = None) -> None:
+        super().__init__(target, kind, notes)
+        self.by_value = self._is_protected = False
 
     def settle(self) -> Container:
         self.plain = all(child.plain for child in self.children.values())
         if "role" not in self.notes:
             self.closed = bool(self.children) if self.kind in MAPPINGS else not self.plain
         if self.kind == "tuple":  # which cannot grow, so what it holds is meant to stay
-            self.closed |= any(not isinstance(child.target, Hashable) for child in self.children.values())
+            self.closed |= any(
+                child.closed or not isinstance(child.target, Hashable) for child in self.children.values()
+            )
+        is_object = self.notes.get("role") == "dataclass" and not self._is_immutable()
+        self.by_value = not is_object and self.holds_only_values()
         return self
+
+    def protect(self) -> None:
+        if self.by_value and not self._is_protected:
+            self._is_protected = True
+            for child in self.children.values():
+                child.protect()
 
     def match(self, stored: Node, key: str, plan: Plan) -> None:
         if self.closed:
@@ -103,7 +125,7 @@ class Container(Group):
 
     def _is_immutable(self) -> bool:
         frozen = self.notes.get("role") == "dataclass" and self.target.__dataclass_params__.frozen
-        return frozen or isinstance(self.target, tuple)
+        return frozen or self._is_protected or isinstance(self.target, tuple)
 
     def stands_for(self, stored: Node) -> bool:
         if self._is_immutable():

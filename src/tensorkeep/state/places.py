@@ -29,6 +29,10 @@ class CannotStore(Exception):
     """Says why an object cannot be stored. The walk adds its key."""
 
 
+class CannotTake(Exception):
+    """Says why a new tensor cannot hold the stored values. The builder adds their key."""
+
+
 class Place:
     __slots__ = ()
 
@@ -56,6 +60,9 @@ class Place:
     is_excerpt = False
     """Whether it shows only some of the target's children."""
 
+    by_value = False
+    """Whether it is made of immutable tensors, so that two keys that hold it are still separate."""
+
     def match(self, stored: Node, key: str, plan: Plan) -> None:
         raise NotImplementedError
 
@@ -71,10 +78,17 @@ class Place:
         """What a copy of the target must have, if `copy.deepcopy` would leave some of it out."""
         return None
 
+    def copy_into(self, copies: dict[int, Any]) -> None:
+        """Adds to the memo of `copy.deepcopy` what that would get wrong. Its children have done so."""
+
+    def protect(self) -> None:
+        """Makes a restore replace a container of immutable tensors, which others may hold, with a new one."""
+
     def conforms(self, stored: Branch) -> bool:
         """For an open place: whether what is stored may have lost the form that the place has."""
         is_pickled_member = isinstance(self.target, enum.Enum) and "class" in stored.notes
-        return is_pickled_member or (self.plain and self.target is not None and "flat" in stored.notes)
+        is_flat = self.target is not None and "flat" in stored.notes
+        return is_pickled_member or (self.plain and (is_flat or _is_numbered(stored, self.target)))
 
     def check_copy(self) -> None:
         """Raises if a deep copy of the target would not be independent of it."""
@@ -261,6 +275,14 @@ def describe(node: Node) -> str:
     if isinstance(node, Value):
         return f"a plain {type(node.read()).__name__}"
     return f"a {node.notes.get('role', node.kind)}" if isinstance(node, Branch) else "an unknown object"
+
+
+def _is_numbered(stored: Branch, live: Any) -> bool:
+    """Whether it is a sequence as Flax writes one: a dict whose keys are "0", "1" and so on."""
+    has_items = isinstance(live, list | tuple) and len(live) > 0
+    return (
+        has_items and stored.kind == "dict" and all(name == str(n) for n, name in enumerate(stored.children))
+    )
 
 
 def _holds_numbers(spec: Spec) -> bool:

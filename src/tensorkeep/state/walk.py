@@ -76,6 +76,8 @@ class Walk:
     def visit(self, obj: Any, key: str, describe: Describe | None = None) -> Place:
         place: Place | None = self._seen.get(id(obj))
         if place is not None:
+            if place.by_value:
+                return self._visit_again(place, key, describe)
             if isinstance(place, TensorPlace):
                 self.ties.append((obj, place))
             return place
@@ -96,6 +98,14 @@ class Walk:
             return Unstorable(obj, _refusal(key, reason))
         finally:
             self._depth -= 1
+
+    def _visit_again(self, first: Place, key: str, describe: Describe | None) -> Place:
+        """A dict of immutable tensors has a place for each path, and may get other values in each."""
+        del self._seen[id(first.target)]
+        second = Walk.visit(self, first.target, key, describe)
+        first.protect()
+        second.protect()
+        return second
 
     def remember(self, place: _AnyPlace) -> _AnyPlace:
         """Makes later paths to a mutable object lead to this place. Call it before visiting the children."""

@@ -1,7 +1,39 @@
 """JAX. This package is imported only once the program has imported jax."""
 
-from tensorkeep.state.adapter import Adapter
+import sys
+from typing import Any
+
+import jax
+
+from tensorkeep.frameworks.jax import arrays, boxes, nnx, pytrees
+from tensorkeep.source.entry import Spec
+from tensorkeep.state.adapter import Adapter, Describe
+from tensorkeep.state.places import TensorPlace
 
 
 class JaxAdapter(Adapter):
     name = "jax"
+
+    def describer(self, cls: type) -> Describe | None:
+        if issubclass(cls, (jax.Array, jax.ShapeDtypeStruct, jax.core.Tracer)):
+            return arrays.describe_array
+        if _is_a(cls, "jax", "Ref"):
+            return boxes.REF.describe
+        # NNX's objects are pytrees too, but to rebuild them as such would untie what they share.
+        if _is_a(cls, "flax.nnx", "Variable"):
+            return boxes.VARIABLE.describe
+        if _is_a(cls, "flax.nnx", "Pytree"):
+            return nnx.describe_object
+        if not pytrees.is_custom_node(cls):
+            return None
+        if _is_a(cls, "flax.core.meta", "AxisMetadata"):
+            return boxes.describe_annotated
+        return pytrees.describe_module if _is_a(cls, "equinox", "Module") else pytrees.describe_node
+
+    def new_tensor(self, spec: Spec, near: Any = None, on_host: bool = False) -> TensorPlace | None:
+        return arrays.new_array(spec, near)
+
+
+def _is_a(cls: type, module: str, name: str) -> bool:
+    """Without importing the module: if the program has not, it has no such class."""
+    return getattr(sys.modules.get(module), name, None) in cls.__mro__

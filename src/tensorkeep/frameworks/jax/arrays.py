@@ -1,0 +1,207 @@
+"""JAX arrays, and the shapes that stand for them. They are immutable, so a restore makes new ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from tensorkeep.frameworks.jax import devices, dtypes
+from tensorkeep.frameworks.jax.devices import OnDevice, Placement
+from tensorkeep.frameworks.jax.dtypes import KEY_IMPL, WEAK_TYPE
+from tensorkeep.source.derived import respecified
+from tensorkeep.source.dtypes import Array, bytes_of
+from tensorkeep.source.entry import Buffer, Sink, Spec, Tensor, Value
+from tensorkeep.source.regions import Region
+from tensorkeep.source.tiles import Tile
+from tensorkeep.source.tree import Node
+from tensorkeep.state.places import CannotStore, TensorPlace
+from tensorkeep.state.sharded import ShardedPlace
+
+if TYPE_CHECKING:
+    from tensorkeep.state.build import Builder
+    from tensorkeep.state.plan import Plan
+    from tensorkeep.state.walk import Walk
+
+
+class _ArrayPlace(TensorPlace):
+    """Its target is an array, a `ShapeDtypeStruct`, or `None` for an array that is yet to be made."""
+
+    is_immutable = by_value = True
+    keeps_identity = False
+
+    _buffers: dict[Region, Array] | None = None
+
+    def __init__(self, target: Any, spec: Spec, placement: Placement | None) -> None:
+        self.target = target
+        self.spec = spec
+        self._placement = placement
+
+    @property
+    def array(self) -> Any:
+        return jax.random.key_data(self.target) if KEY_IMPL in self.spec.traits else self.target
+
+    @property
+    def placement(self) -> Placement:
+        return self._placement or Placement(self.target.sharding, self.target.committed)
+
+    @property
+    def has_values(self) -> bool:
+        return isinstance(self.target, jax.Array) and not self.target.is_deleted()
+
+    def match(self, stored: Node, key: str, plan: Plan) -> None:
+        if isinstance(stored, Tensor):
+            ours, theirs = self.spec.traits.get(KEY_IMPL), stored.spec.traits.get(KEY_IMPL)
+            if ours and theirs and ours != theirs:
+                return plan.mismatch(key, f"a key of {theirs} is stored, but the state has one of {ours}")
+            if self._is_number() and _is_exported_number(stored) and stored.dtype != self.dtype:
+                plan.used.add(stored)
+                stored = Value(stored.read().item())
+        return super().match(stored, key, plan)
+
+    def _is_number(self) -> bool:
+        """As a Python number is after it has been through `jit`."""
+        return WEAK_TYPE in self.spec.traits and not self.shape
+
+    def _settle_type(self, stored: Tensor) -> None:
+        # An array that has 64 bits already was made with x64 on, if only for a while, and keeps them.
+        self._dtype = self.dtype if isinstance(self.target, jax.Array) else dtypes.narrowed(self.dtype)
+        if self._dtype != self.dtype:
+            dtypes.check_lossless(stored, self._dtype)
+        if self.target is None and KEY_IMPL in self.spec.traits:
+            dtypes.check_key_impl(self.spec.traits[KEY_IMPL])
+        # Training may have changed a weak type, so where JAX has saved the array, its word counts.
+        told = stored.spec if stored.spec.traits.get("framework") == "jax" else self.spec
+        self._is_weak = WEAK_TYPE in told.traits and KEY_IMPL not in self.spec.traits
+
+    def _allocate(self) -> list[tuple[Region, Sink]]:
+        self._buffers, sinks = {}, []
+        for region in devices.regions_of(self.placement.sharding, self.shape).values():
+            if region not in self._buffers:
+                buffer = self._buffers[region] = devices.host_buffer(region.shape, self.dtype)
+                sinks.append((region, Buffer(self._spec_of(region), bytes_of(buffer))))
+        return sinks  # type: ignore[return-value]
+
+    def _spec_of(self, region: Region) -> Spec:
+        return self.spec if region.shape == self.shape else respecified(self.spec, shape=region.shape)
+
+    def rebinds(self, plan: Plan) -> bool:
+        return self in plan.taken
+
+    def result(self, builder: Builder) -> Any:
+        buffers, self._buffers = self._buffers, None
+        if buffers is None:
+            return self.target
+        placement, dtype = self.placement, self._dtype
+        if dtype != self.dtype:
+            buffers = {region: buffer.astype(dtype) for region, buffer in buffers.items()}
+        parts = [buffers[region] for region in devices.regions_of(placement.sharding, self.shape).values()]
+        if dtypes.narrowed(dtype) != dtype:
+            with jax.enable_x64(True):
+                return devices.upload(parts, self.shape, dtype, placement, self._is_weak)
+        array = devices.upload(parts, self.shape, dtype, placement, self._is_weak)
+        if impl := self.spec.traits.get(KEY_IMPL):
+            impl = impl if self.target is None else dtypes.key_layout(self.target.dtype)[0]
+            return jax.random.wrap_key_data(array, impl=impl)
+        return array
+
+    def blank(self, original: Any) -> Any:
+        return original
+
+
+class _OnOneDevice(OnDevice, _ArrayPlace):
+    def prepare(self, stored: Tensor) -> Sink:
+        self._settle_type(stored)
+        ((_, sink),) = self._allocate()
+        return sink
+
+
+class _OnSeveralDevices(ShardedPlace, _ArrayPlace):
+    @cached_property
+    def tiles(self) -> Sequence[Tile]:
+        tiles: dict[Region, Tile] = {}
+        for shard in sorted(self.array.addressable_shards, key=lambda shard: shard.replica_id):
+            region = Region.sliced(self.shape, shard.index)
+            if region not in tiles:
+                tiles[region] = Tile(region, devices.Shard(shard.data, self._spec_of(region)))
+        return list(tiles.values())
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self.placement.sharding.is_fully_addressable)
+
+    def prepare(self, stored: Tensor) -> Any:
+        self._settle_type(stored)
+        return super().prepare(stored)
+
+    def prepare_tiles(self, stored: Tensor) -> Sequence[tuple[Region, Sink]]:
+        return self._allocate()
+
+    def memory(self) -> memoryview | None:
+        is_replicated = self.placement.sharding.is_fully_replicated and self.tiles
+        return self.tiles[0].tensor.memory() if is_replicated else None
+
+    def windows(self, start: int = 0, stop: int | None = None) -> list[tuple[int, int]]:
+        windows = super().windows(start, stop)
+        return (
+            windows
+            if devices.is_addressable(self.placement.sharding, self.dtype)
+            else devices.as_one(windows)
+        )
+
+
+class _Unplaceable(_OnOneDevice):
+    """A shape with a sharding that no array can have."""
+
+    def __init__(self, target: Any, spec: Spec, reason: str) -> None:
+        super().__init__(target, spec, None)
+        self._reason = reason
+
+    def match(self, stored: Node, key: str, plan: Plan) -> None:
+        plan.mismatch(key, f"the state's sharding does not suit {self.spec}: {self._reason}")
+
+
+def describe_array(array: Any, key: str, walk: Walk) -> TensorPlace:
+    """Never shared with another key: that two keys hold one array says nothing about their next values."""
+    if isinstance(array, jax.core.Tracer):
+        raise CannotStore("it is being traced, and has no values. Call tensorkeep outside jit and grad.")
+    is_abstract = isinstance(array, jax.ShapeDtypeStruct)
+    if walk.saving and is_abstract:
+        raise CannotStore("it is only a shape, and has no values. Initialise or restore it first.")
+    if walk.saving and array.is_deleted():
+        raise CannotStore(
+            "it has been deleted, as happens to an argument that is donated. Put what the training step "
+            "returns into the state."
+        )
+    spec = dtypes.spec_of(
+        array.dtype, array.shape, array.aval.weak_type if not is_abstract else array.weak_type
+    )
+    if not is_abstract:
+        return _place_type(array.sharding)(array, spec, None)
+    try:
+        placement = devices.placement_of(array)
+    except ValueError as error:
+        return _Unplaceable(array, spec, str(error).rstrip("."))
+    return _place_type(placement.sharding)(array, spec, placement)
+
+
+def new_array(spec: Spec, near: Any) -> TensorPlace | None:
+    """Where `near` is, if that is an array of the same shape."""
+    if "element" in spec.traits or not dtypes.is_supported(spec.dtype):
+        return None
+    placement = devices.default_placement()
+    if isinstance(near, jax.Array) and dtypes.spec_of(near.dtype, near.shape, False).shape == spec.shape:
+        placement = Placement(near.sharding, near.committed)
+    return _place_type(placement.sharding)(None, spec, placement)
+
+
+def _place_type(sharding: Any) -> type[_ArrayPlace]:
+    is_single = type(sharding) is jax.sharding.SingleDeviceSharding or sharding.num_devices == 1
+    return _OnOneDevice if is_single and sharding.is_fully_addressable else _OnSeveralDevices
+
+
+def _is_exported_number(stored: Tensor) -> bool:
+    """Formats without plain values have a Python number as a 0-d tensor of 64 bits."""
+    return not stored.shape and stored.dtype.name in ("int64", "float64", "complex128")
