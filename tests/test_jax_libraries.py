@@ -365,6 +365,6 @@ def test_equinox_state_and_shared_layers(path):
 
     tk.save(path, build(1))
     back = tk.load(path, like=build(5))
-    assert_same_tree(jax.tree.leaves(back), jax.tree.leaves(build(1)))
+    assert_same_tree(*(jax.tree.leaves(eqx.filter(each, eqx.is_array)) for each in (back, build(1))))
     assert back[2]()[0].weight is back[2]()[1].weight
     assert back[1].get(back[0].batch_counter) == 1
