@@ -1,5 +1,11 @@
+import os
+from contextlib import ExitStack
+from functools import cache
+
 import numpy as np
 import pytest
+import servers
+from proxy import Proxy
 
 from tensorkeep.state import registry
 
@@ -23,3 +29,49 @@ def vector(request):
 def _forget_registrations(monkeypatch):
     monkeypatch.setattr(registry, "RECIPES", {})
     monkeypatch.setattr(registry, "SAVERS", {})
+
+
+@pytest.fixture(scope="session")
+def object_stores():
+    """Starts "moto", "seaweedfs" or "azurite" when it is first asked for, and gives its bucket."""
+    with ExitStack() as running:
+
+        @cache
+        def start(name):
+            return running.enter_context(getattr(servers, name)())
+
+        def bucket_of(name):
+            if lacking := servers.lacking(name):
+                pytest.skip(f"{lacking} is not installed")
+            return start(name)
+
+        yield bucket_of
+
+
+@pytest.fixture
+def use_bucket(monkeypatch):
+    """Points the environment at a place, for this process and its children, and at nothing else."""
+
+    def use(place):
+        for name in list(os.environ):
+            if name.upper().startswith(("AWS_", "AZURE_", "GOOGLE_")) or name.upper().endswith("_PROXY"):
+                monkeypatch.delenv(name)
+        for name, value in place.environment.items():
+            monkeypatch.setenv(name, value)
+        return place
+
+    return use
+
+
+@pytest.fixture
+def s3(object_stores, use_bucket):
+    """An empty prefix on moto. `s3.url` works as a path, also in child processes."""
+    return use_bucket(object_stores("moto").fresh())
+
+
+@pytest.fixture
+def proxy(s3, use_bucket):
+    """With it, the requests for `s3.url` pass through a proxy."""
+    with Proxy(s3) as proxy:
+        use_bucket(proxy.place)
+        yield proxy

@@ -35,8 +35,8 @@ def test_places_that_hold_no_checkpoint(path, read):
         read(path)
     with pytest.raises(tk.UnsupportedError, match="is a file"):
         read(path / "manifest.json")
-    with pytest.raises(tk.UnsupportedError, match="s3://"):
-        read("s3://bucket/run")
+    with pytest.raises(tk.UnsupportedError, match="ftp://"):
+        read("ftp://127.0.0.1/run")
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "manifest.json", "model.safetensors"])

@@ -27,7 +27,7 @@ from tensorkeep.state.status import Status
 from tensorkeep.state.template import blank_copy
 from tensorkeep.state.verdict import check_fit, check_root
 from tensorkeep.state.walk import Walk, freeze
-from tensorkeep.storage import PathLike
+from tensorkeep.storage import PathLike, StorageOptions, with_options
 from tensorkeep.transfer.fill import carry_out
 from tensorkeep.transfer.restoration import Restoration, overtake_pending, warn_of_pending
 from tensorkeep.transfer.saver_files import run_savers
@@ -51,6 +51,7 @@ def save(
     max_shard_bytes: int | None = None,
     object_graph: bool | None = None,
     state_file: bool | None = None,
+    storage_options: StorageOptions = None,
     progress: bool = False,
 ) -> None:
     """Stores `state` at `path`, and returns when it is durable.
@@ -67,7 +68,9 @@ def save(
     inherited = metadata is None and isinstance(state, Source)
     frozen = _frozen_metadata(state.metadata if inherited else {} if metadata is None else metadata)
     options = {"max_shard_bytes": max_shard_bytes, "object_graph": object_graph, "state_file": state_file}
-    write = formats.writer_for(path, format, frozen, options, inherited=inherited)
+    write = formats.writer_for(
+        with_options(path, storage_options), format, frozen, options, inherited=inherited
+    )
     with tree_of(state, object_map) as tree, wanted(progress), bar("Saving", "write", tree.size):
         write(tree)
 
@@ -79,6 +82,7 @@ def restore(
     *,
     strict: bool = True,
     skip: str | re.Pattern[str] | None = None,
+    storage_options: StorageOptions = None,
     progress: bool = False,
 ) -> Status:
     """Fills `state` in place from a checkpoint, or from the latest of a run.
@@ -90,6 +94,7 @@ def restore(
     Unless `strict`, what nothing takes stays pending for children that a `Trackable` gets later, and
     for `Status.run_restore_ops`.
     """
+    source = with_options(source, storage_options)
     if not strict:
         with wanted(progress):
             return restore_gradually(source, state, skip, may_match_nothing=False)
@@ -114,7 +119,12 @@ def restore_gradually(
 
 @without_collector
 def load(
-    source: PathLike | Source, like: Any = None, *, framework: str = "numpy", progress: bool = False
+    source: PathLike | Source,
+    like: Any = None,
+    *,
+    framework: str = "numpy",
+    storage_options: StorageOptions = None,
+    progress: bool = False,
 ) -> Any:
     """Returns a checkpoint as a new tree.
 
@@ -124,7 +134,7 @@ def load(
     """
     if framework not in _FRAMEWORKS:
         raise UnsupportedError(f"framework={framework!r} is not supported. Use {first_few(_FRAMEWORKS)}.")
-    with _opened(source) as stored, wanted(progress):
+    with _opened(with_options(source, storage_options)) as stored, wanted(progress):
         if like is not None:
             plan = _match(stored, blank_copy(like, active_adapters()), None)
             return carry_out(Builder(plan, in_place=False), stored)
@@ -146,6 +156,7 @@ def warm_start(
     on_mismatch: str = "error",
     dry_run: bool = False,
     skip: str | re.Pattern[str] | None = None,
+    storage_options: StorageOptions = None,
     progress: bool = False,
 ) -> Status:
     """Fills what matches, casting between float types, and leaves the rest as it was initialised.
@@ -157,18 +168,23 @@ def warm_start(
     """
     from tensorkeep.transfer import warm_start as warm  # which most programs never need
 
-    with _opened(source) as stored, wanted(progress):
+    with _opened(with_options(source, storage_options)) as stored, wanted(progress):
         return warm.warm_start(stored, state, assignment_map, on_mismatch, dry_run, skip)
 
 
 @without_collector
-def average(sources: Iterable[PathLike | Source], weights: Sequence[float] | None = None) -> Source:
+def average(
+    sources: Iterable[PathLike | Source],
+    weights: Sequence[float] | None = None,
+    *,
+    storage_options: StorageOptions = None,
+) -> Source:
     """The lazy mean of the float tensors, summed in float64. All else comes from the last source."""
     from tensorkeep.source.averaging import averaged, checked_weights
 
     if isinstance(sources, str | os.PathLike | Source):
         raise TypeError("average() takes a list of sources.")
-    sources = list(sources)
+    sources = [with_options(each, storage_options) for each in sources]
     shares = checked_weights(weights, len(sources))
     with ExitStack() as stack:
         opened = [stack.enter_context(_opened(each)) for each in sources]
@@ -176,15 +192,19 @@ def average(sources: Iterable[PathLike | Source], weights: Sequence[float] | Non
 
 
 @without_collector
-def open(path: PathLike, *, step: int | Literal["best"] | None = None) -> Source:
+def open(
+    path: PathLike, *, step: int | Literal["best"] | None = None, storage_options: StorageOptions = None
+) -> Source:
     """Opens a checkpoint of any format, without reading its tensors.
 
     In a run, `step` is a number, "best" by the run's `keep_best`, or `None` for the latest.
     """
-    return formats.open_source(path, step)
+    return formats.open_source(with_options(path, storage_options), step)
 
 
-def verify(path: PathLike | Source, *, progress: bool = False) -> None:
+def verify(
+    path: PathLike | Source, *, storage_options: StorageOptions = None, progress: bool = False
+) -> None:
     """Reads every byte of a checkpoint, or of each step of a run.
 
     Raises `CorruptError` naming each damaged file and key. Warns if the format has no checksums.
@@ -193,7 +213,7 @@ def verify(path: PathLike | Source, *, progress: bool = False) -> None:
         if isinstance(path, Source):
             formats.verify_source(path)
         else:
-            formats.verify_all(path)
+            formats.verify_all(with_options(path, storage_options))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import re
 from tensorkeep import api
 from tensorkeep.errors import MismatchError
 from tensorkeep.source.source import Source
-from tensorkeep.storage import PathLike
+from tensorkeep.storage import PathLike, StorageOptions
 
 __all__ = ["bert"]
 
@@ -21,9 +21,9 @@ _BERT_NAMES = [
 ]
 
 
-def bert(source: PathLike | Source) -> Source:
+def bert(source: PathLike | Source, *, storage_options: StorageOptions = None) -> Source:
     """An original TensorFlow BERT under transformers' names and layouts, without its optimizer's state."""
-    view = source if isinstance(source, Source) else api.open(source)
+    view = source if isinstance(source, Source) else api.open(source, storage_options=storage_options)
     if "bert/embeddings/word_embeddings" not in view:
         raise MismatchError(
             f"{view!r} is no original TensorFlow BERT: it lacks 'bert/embeddings/word_embeddings'."

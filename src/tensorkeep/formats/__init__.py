@@ -143,7 +143,7 @@ def writer_for(
     if lost := [name for name in lost if name != "format"]:
         warn(f"{format} cannot hold the source's metadata {first_few(lost)}. Pass metadata={{}} to drop it.")
     held = {name: value for name, value in metadata.items() if holds(name, value)}
-    return lambda tree: writer.write(at, tree, held, **options)
+    return lambda tree: folder.persistently(lambda: writer.write(at, tree, held, **options))
 
 
 def has_format_suffix(path: str) -> bool:

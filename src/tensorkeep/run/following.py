@@ -19,7 +19,7 @@ from tensorkeep.formats.runs.leases import end_lease, take_lease
 from tensorkeep.formats.runs.metrics import Metrics, checked_metrics
 from tensorkeep.formats.runs.steps import Position, open_run, position_of
 from tensorkeep.source.source import Source
-from tensorkeep.storage import Folder, PathLike, locate
+from tensorkeep.storage import Folder, PathLike, StorageOptions, locate
 
 logger = logging.getLogger("tensorkeep")
 
@@ -29,9 +29,11 @@ _AT_HAND: dict[tuple[str, int], str | None] = {}
 """By run and step, the ids of the saves that this process's followers are looking at."""
 
 
-def report_metrics(directory: PathLike, step: int, metrics: Mapping[str, Any]) -> None:
+def report_metrics(
+    directory: PathLike, step: int, metrics: Mapping[str, Any], *, storage_options: StorageOptions = None
+) -> None:
     """Durably adds metrics to a saved step, from any process. A name that it has gets the new value."""
-    folder, numbers = locate(directory), checked_metrics(metrics)
+    folder, numbers = locate(directory, storage_options), checked_metrics(metrics)
     run, step = open_run(folder), whole_number("step", step, least=0)
     seen = _AT_HAND.get((folder.path, step))
     if seen and (step not in run.steps or peek_id(run.steps[step]) != seen):
@@ -41,14 +43,19 @@ def report_metrics(directory: PathLike, step: int, metrics: Mapping[str, Any]) -
 
 
 def follow(
-    directory: PathLike, *, timeout: float | None = None, after: int | None = None, lease_seconds: float = 300
+    directory: PathLike,
+    *,
+    timeout: float | None = None,
+    after: int | None = None,
+    lease_seconds: float = 300,
+    storage_options: StorageOptions = None,
 ) -> Generator[tuple[int, Source], None, None]:
     """Yields `(step, source)` for each checkpoint that a run has or gets, in the order of their saving.
 
     It ends when `timeout` seconds bring no new one. Steps up to `after` are left out. From this call on,
     retention spares the current and all later steps, until `lease_seconds` after the process has died.
     """
-    folder = locate(directory)
+    folder = locate(directory, storage_options)
     timeout = None if timeout is None else positive_number("timeout", timeout, or_zero=True)
     first = 0 if after is None else whole_number("after", after, least=0) + 1
     run = open_run(folder)

@@ -23,7 +23,7 @@ from tensorkeep.run.listeners import Listeners
 from tensorkeep.run.signals import Signals
 from tensorkeep.source.source import Source
 from tensorkeep.source.tree import Tree
-from tensorkeep.storage import PathLike, locate
+from tensorkeep.storage import PathLike, StorageOptions, locate, with_options
 from tensorkeep.transfer.staging import Stage
 
 Step = int | Literal["best"]
@@ -53,9 +53,10 @@ class CheckpointManager:
         background: bool = True,
         listeners: Iterable[object] = (),
         save_on_signals: Iterable[int] = (),
+        storage_options: StorageOptions = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._folder = locate(directory)
+        self._folder, self._storage_options = locate(directory, storage_options), storage_options
         self._every_steps = None if every_steps is None else whole_number("every_steps", every_steps, least=1)
         self._every_seconds = (
             math.inf if every_seconds is None else positive_number("every_seconds", every_seconds)
@@ -86,10 +87,10 @@ class CheckpointManager:
         """By the first `keep_best`, or else by the one that the run was last saved with."""
         return best_step(open_run(self._folder), self._rules.keep_best)
 
-    def path(self, step: Step) -> Path:
-        """The folder of a committed step."""
+    def path(self, step: Step) -> Path | str:
+        """The folder of a committed step. In a bucket, it is a URL."""
         run = open_run(self._folder)
-        return Path(run.steps[chosen_step(run, step, self._rules.keep_best)].path)
+        return run.steps[chosen_step(run, step, self._rules.keep_best)].address
 
     def resume(
         self,
@@ -117,6 +118,7 @@ class CheckpointManager:
                 if open_run(self._folder).steps.keys() == run.steps.keys():  # else retention came between
                     raise
         if init_from is not None and not run.steps:
+            init_from = with_options(init_from, self._storage_options)
             init_from(state) if callable(init_from) else api.warm_start(init_from, state, skip=skip)
         self._keeper.resumed(run, head, done)
         self._due = self._clock() + self._every_seconds
@@ -244,7 +246,7 @@ class CheckpointManager:
         started: float,
         stall: float | None,
     ) -> None:
-        path = Path(self._keeper.write(slot, tree, now, metrics).path)
+        path = self._keeper.write(slot, tree, now, metrics).address
         duration = time.perf_counter() - started
         if self._listeners.have("_record_save"):
             self._listeners.tell("_record_save", slot.step, tree.size(), stall or duration, duration)

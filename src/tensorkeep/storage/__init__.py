@@ -1,29 +1,59 @@
 """Bytes at paths. Nothing here knows of tensors."""
 
 import os
-import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
-from tensorkeep.errors import UnsupportedError
-from tensorkeep.storage.folder import FileReader, FileWriter, Folder
+from tensorkeep.storage import forks, urls
+from tensorkeep.storage.folder import CannotReplace, FileReader, FileWriter, Folder
 from tensorkeep.storage.local import LocalFolder
 
-__all__ = ["FileReader", "FileWriter", "Folder", "PathLike", "locate", "locate_parent"]
+__all__ = [
+    "CannotReplace",
+    "FileReader",
+    "FileWriter",
+    "Folder",
+    "PathLike",
+    "StorageOptions",
+    "locate",
+    "locate_parent",
+    "with_options",
+]
 
 PathLike = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any] | None
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_Path = TypeVar("_Path")
+
+forks.watch()
 
 
-def locate(path: PathLike | Folder) -> Folder:
+def with_options(path: _Path, options: StorageOptions) -> _Path | str:
+    """A URL that carries its `storage_options` wherever it is passed. Any other path is as it was."""
+    if options is None:
+        return path
+    if not isinstance(options, Mapping):
+        raise TypeError(f"storage_options must be a dict, not a {type(options).__name__}.")
+    url = urls.as_url(path)
+    return path if url is None else urls.Url(url, dict(options))
+
+
+def locate(path: PathLike | Folder, options: StorageOptions = None) -> Folder:
     """The folder at `path`, which need not exist."""
     if isinstance(path, Folder):
         return path
+    if url := urls.as_url(with_options(path, options)):
+        from tensorkeep.storage.bucket.folder import folder_at
+
+        return folder_at(url)
     # Absolute, so that a save in the background is not misled by a later chdir.
     return LocalFolder(os.path.realpath(_local_path(path)))
 
 
 def locate_parent(path: PathLike) -> tuple[Folder, str]:
     """The folder that holds `path`, and its name there. If that is a link, it is not followed."""
+    if url := urls.as_url(path):
+        return locate(url.parent), url.key.rpartition("/")[2]
     text = _local_path(path)
     parent, name = os.path.split(os.path.realpath(text) if os.path.isdir(text) else text.rstrip(os.sep))
     return LocalFolder(os.path.realpath(parent)), name
@@ -35,6 +65,4 @@ def _local_path(path: PathLike) -> str:
     text = os.fsdecode(path)
     if not text:
         raise ValueError("The path is empty. Name a folder, or '.' for the current one.")
-    if scheme := _URL.match(text):
-        raise UnsupportedError(f"{scheme[0]} URLs are not supported. Give a path on a mounted file system.")
     return os.path.expanduser(text)

@@ -4,8 +4,20 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
+from pathlib import Path
+from typing import TypeVar
+
+from tensorkeep.errors import UnsupportedError
+
+_COPY_BYTES = 8 << 20
+
+_Result = TypeVar("_Result")
+
+
+class CannotReplace(UnsupportedError):
+    """The place has no way to replace a file in one step. Nothing has been changed."""
 
 
 class FileWriter(ABC):
@@ -15,13 +27,26 @@ class FileWriter(ABC):
     def write(self, buffers: Sequence[memoryview]) -> None:
         """Appends flat byte buffers. They are free for reuse afterwards."""
 
+    def lend(self, buffers: Sequence[memoryview]) -> None:
+        """As `write`, for buffers that stay as they are until the file is closed, and so need no copy."""
+        self.write(buffers)
+
     @abstractmethod
     def finish(self) -> None:
         """Makes the contents durable. The name is durable once the folder has been synced."""
 
     @abstractmethod
     def close(self) -> None:
-        """Releases the file, finished or not."""
+        """Releases the file. One that is not finished may be there in part, or not at all."""
+
+    def write_all(self, source: FileReader) -> None:
+        """Appends another file, and finishes."""
+        scratch = memoryview(bytearray(min(source.size, _COPY_BYTES)))
+        source.expect([(0, source.size)])
+        for at in range(0, source.size, _COPY_BYTES):
+            source.read_into(at, part := [scratch[: source.size - at]])
+            self.write(part)
+        self.finish()
 
 
 class FileReader(ABC):
@@ -31,12 +56,18 @@ class FileReader(ABC):
     time: float
     """When it was last written, in Unix seconds."""
 
+    is_remote = False
+    """Then a read takes long however small it is, and raises `NotFoundError` once the file is gone."""
+
     @abstractmethod
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         """Fills flat byte buffers from consecutive bytes. Raises `EOFError` if the file ends first."""
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:  # noqa: B027
+        """A hint: the offset and the size of each range that is about to be read, once."""
 
     def read(self, offset: int, size: int) -> bytearray:
         data = bytearray(size)
@@ -48,6 +79,9 @@ class Folder(ABC):
     """A place that holds named files. `str()` gives its path, for messages."""
 
     path: str
+    """`locate` finds the same folder by it, with the same options."""
+
+    is_remote = False
 
     def __str__(self) -> str:
         return self.path
@@ -55,6 +89,11 @@ class Folder(ABC):
     @property
     def name(self) -> str:
         return os.path.basename(self.path)
+
+    @property
+    def address(self) -> Path | str:
+        """As users get it: a `Path`, or a URL."""
+        return self.path if self.is_remote else Path(self.path)
 
     @abstractmethod
     def child(self, name: str) -> Folder: ...
@@ -66,9 +105,19 @@ class Folder(ABC):
     @abstractmethod
     def has(self, name: str) -> bool: ...
 
+    def holders_of(self, name: str, children: Collection[str]) -> set[str]:
+        """Those of the children that have a file of that name."""
+        return {child for child in children if self.child(child).has(name)}
+
+    def exists(self) -> bool:
+        return self.has(".")
+
     @abstractmethod
     def make(self) -> None:
-        """Creates the folder and its parents where they are missing, and makes their names durable."""
+        """Creates the folder and its parents where they are missing, and makes their names durable.
+
+        In a bucket, others see a folder only while it holds something.
+        """
 
     @abstractmethod
     def claim(self) -> bool:
@@ -76,7 +125,22 @@ class Folder(ABC):
 
     @abstractmethod
     def create(self, name: str, size: int) -> FileWriter:
-        """Starts a file that will have `size` bytes. Raises `FileExistsError` if the name is taken."""
+        """Starts a file that will have `size` bytes. Raises `FileExistsError` if the name is taken.
+
+        A size of 0 is also an unknown one. Create, write and finish a large file within `persistently`.
+        """
+
+    def create_in_place(self, name: str, size: int) -> FileWriter | None:
+        """A file that replaces any of that name in the step that finishes it, where that is possible."""
+        return None
+
+    def persistently(self, write: Callable[[], _Result]) -> _Result:
+        """Calls `write`, and again if a passing fault has made it lose a file that it had begun."""
+        return write()
+
+    def touch(self, name: str) -> None:
+        """Creates an empty file, which need not outlast a power cut."""
+        self.create(name, 0).close()
 
     @abstractmethod
     def open(self, name: str) -> FileReader:
@@ -84,7 +148,10 @@ class Folder(ABC):
 
     @abstractmethod
     def replace(self, name: str, final_name: str) -> None:
-        """Renames a file in one step, over any file of that name."""
+        """Renames a file in one step, over any file of that name.
+
+        A mount that cannot rename gets a copy if the name is free. Otherwise this raises `CannotReplace`.
+        """
 
     @abstractmethod
     def sync(self) -> None:
@@ -114,6 +181,10 @@ class Folder(ABC):
 
     def write(self, name: str, data: bytes) -> None:
         """Writes a small new file, and makes its contents durable."""
-        with closing(self.create(name, len(data))) as file:
-            file.write([memoryview(data)])
-            file.finish()
+
+        def write() -> None:
+            with closing(self.create(name, len(data))) as file:
+                file.write([memoryview(data)])
+                file.finish()
+
+        self.persistently(write)

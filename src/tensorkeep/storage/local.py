@@ -7,16 +7,19 @@ import os
 import stat
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from tensorkeep import progress
 from tensorkeep.storage import hints
-from tensorkeep.storage.folder import FileReader, FileWriter, Folder
+from tensorkeep.storage.folder import CannotReplace, FileReader, FileWriter, Folder
 
 _MOST_BUFFERS = 1024  # IOV_MAX
 _WRITE_BACK_BYTES = 2 << 20
-_NOT_OFFERED = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.ENOTTY}
+_NOT_OFFERED = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.ENOTTY, errno.EOPNOTSUPP}
+_REFUSED = {*_NOT_OFFERED, errno.EPERM, errno.EXDEV}  # how mounts say that they do not rename, or link
+_WINDOWS_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2)
 
 
 class LocalFolder(Folder):
@@ -60,7 +63,8 @@ class LocalFolder(Folder):
             raise OSError(
                 error.errno, f"Checkpoints cannot be written here: {error.strerror}", self.path
             ) from None
-        os.unlink(probe)
+        with suppress(OSError):  # new checkpoints need no right to delete
+            os.unlink(probe)
 
     def claim(self) -> bool:
         type(self)(os.path.dirname(self.path)).make()
@@ -77,13 +81,44 @@ class LocalFolder(Folder):
         return _Reader(self._join(name))
 
     def replace(self, name: str, final_name: str) -> None:
-        os.replace(self._join(name), self._join(final_name))
+        source, target = self._join(name), self._join(final_name)
+        before = os.lstat(source)
+        try:
+            _despite_scanners(os.replace, source, target)
+        except OSError as error:
+            if _is_at(target, before) and not self.has(name):  # NFS may report a failure after succeeding
+                return
+            if error.errno not in _REFUSED:
+                raise
+            self._copy_instead(name, final_name)
+
+    def _copy_instead(self, name: str, final_name: str) -> None:
+        """Mounts of object stores show a file only once it is closed. On others, a crash may cut it short."""
+        with closing(self.open(name)) as file:
+            try:
+                copy = self.create(final_name, file.size)
+            except FileExistsError:
+                raise CannotReplace(
+                    f"Cannot overwrite {self._join(final_name)}: this file system cannot rename, so a crash "
+                    "could lose both the old checkpoint and the new one. Save to a new path."
+                ) from None
+            try:
+                with closing(copy):
+                    copy.write_all(file)
+            except BaseException:
+                with suppress(OSError):
+                    self.remove(final_name)
+                raise
+        with suppress(OSError):
+            self.remove(name)
 
     def link(self, name: str, further_name: str) -> bool:
         try:
             os.link(self._join(name), self._join(further_name))
         except OSError as error:
-            if error.errno not in {*_NOT_OFFERED, errno.EPERM, errno.EMLINK}:
+            if _is_at(self._join(further_name), os.lstat(self._join(name))):  # as for a rename
+                return True
+            if error.errno not in {*_REFUSED, errno.EMLINK}:
                 raise
             return False
         return True
@@ -91,18 +126,19 @@ class LocalFolder(Folder):
     def sync(self) -> None:
         if sys.platform == "win32":  # a folder cannot be opened there
             return
-        descriptor = os.open(self.path, os.O_RDONLY)
         try:
-            _flush(descriptor)
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                _flush(descriptor)
+            finally:
+                os.close(descriptor)
         except OSError as error:
-            if error.errno not in _NOT_OFFERED:
+            if error.errno not in {*_NOT_OFFERED, errno.EPERM, errno.EACCES, errno.EBADF, errno.EISDIR}:
                 raise
-        finally:
-            os.close(descriptor)
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(self._join(name))
+            _despite_scanners(os.unlink, self._join(name))
 
     def remove_if_empty(self) -> None:
         with suppress(OSError):
@@ -135,7 +171,11 @@ class _Writer(FileWriter):
         return os.write(self._file.fileno(), buffers[0])
 
     def finish(self) -> None:
-        _flush(self._file.fileno())
+        try:
+            _flush(self._file.fileno())
+        except OSError as error:
+            if error.errno not in _NOT_OFFERED:  # where it is not, closing is all that there is
+                raise
         self._file.close()  # network mounts may report a failed write only here
 
     def close(self) -> None:
@@ -165,6 +205,21 @@ class _Reader(FileReader):
 
     def close(self) -> None:
         self._file.close()
+
+
+def _is_at(path: str, file: os.stat_result) -> bool:
+    with suppress(OSError):
+        return bool(file.st_ino) and os.path.samestat(os.lstat(path), file)
+    return False
+
+
+def _despite_scanners(call: Callable[..., None], *paths: str) -> None:
+    """Windows refuses to rename or remove a file for as long as a virus scanner or a reader has it open."""
+    for pause in _WINDOWS_PAUSES if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            return call(*paths)
+        time.sleep(pause)
+    return call(*paths)
 
 
 def _move_all(move: Callable[[Sequence[memoryview], int], int], buffers: Sequence[memoryview]) -> int:

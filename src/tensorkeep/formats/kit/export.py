@@ -51,7 +51,7 @@ class Export:
         self._unnamed: list[str] = []  # by any index
 
     def __enter__(self) -> Export:
-        self._existed = self.folder.has(".")
+        self._existed = self.folder.exists()
         try:
             self.folder.make()
         except (FileExistsError, NotADirectoryError):
@@ -72,10 +72,8 @@ class Export:
         """A file that is durable when the block ends. Give its `size` if that is known exactly."""
         name = f".tensorkeep-{self._id}-{next(self._numbers)}.tmp"
         self._unnamed.append(name)
-        with closing(self.folder.create(name, size)) as file:
-            yield (output := Output(name, file))
-            output.flush()
-            file.finish()
+        with _finishing(name, self.folder.create(name, size)) as output:
+            yield output
 
     def commit(self, output: Output, name: str) -> None:
         self.folder.replace(output.name, name)
@@ -133,9 +131,21 @@ class Export:
 
 
 @contextmanager
+def _finishing(name: str, file: FileWriter) -> Iterator[Output]:
+    with closing(file):
+        yield (output := Output(name, file))
+        output.flush()
+        file.finish()
+
+
+@contextmanager
 def single_file(at: Location, size: int = 0) -> Iterator[Output]:
     if at.names is not None:
         raise UnsupportedError(f"Cannot save to {at}: it is a folder, and this format is one file.")
+    if file := at.parent.create_in_place(at.name, size):
+        with _finishing(at.name, file) as output:
+            yield output
+        return
     with Export(at.parent) as export:
         with export.create(size) as output:
             yield output

@@ -6,7 +6,8 @@ import io
 import struct
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from threading import RLock
@@ -44,8 +45,12 @@ class File:
 
     def let_go(self) -> None:
         """From now on it is open only while it is being read."""
-        self._reader.close()
-        self._reader = _Reopening(self._at, self._reader)
+        if not self._reader.is_remote:  # which holds nothing open
+            self._reader.close()
+            self._reader = _Reopening(self._at, self._reader)
+
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        self._reader.expect(ranges)
 
     def require(self, offset: int, size: int) -> None:
         if offset < 0 or size < 0:
@@ -204,7 +209,18 @@ class Files(Store):
             with self.reporting(tensor):
                 tensor.check()
 
+    def _announce(self, tensors: Iterable[Any]) -> None:
+        """Tells each file what is about to be read, so that it can join its requests."""
+        ranges: dict[File, list[tuple[int, int]]] = defaultdict(list)
+        for tensor in tensors:
+            for file, offset, size in tensor.extents():
+                ranges[file].append((offset, size))
+        for file, some in ranges.items():
+            file.expect(some)
+
     def reads(self, pairs: Sequence[tuple[Any, Sink]]) -> list[Task]:
+        if self.at.parent.is_remote:
+            self._announce(tensor for tensor, _ in pairs)
         batches: list[list[Task]] = []
         room = 0
         for tensor, sink in pairs:

@@ -13,7 +13,7 @@ import numpy as np
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.formats.kit import limits
 from tensorkeep.formats.kit.blobs import Blob
-from tensorkeep.formats.kit.files import Damage, Files
+from tensorkeep.formats.kit.files import Damage, File, Files
 from tensorkeep.source.dtypes import STRING, Array, DType, bytes_of, pack_strings
 from tensorkeep.source.entry import Sink, Spec, Tensor
 from tensorkeep.source.regions import paired_views
@@ -35,6 +35,10 @@ class ForeignTensor(Tensor):
 
     def check(self) -> None:
         """Raises what can be known about damage without reading the values."""
+
+    def extents(self) -> list[tuple[File, int, int]]:
+        """The offsets and sizes in files that reading it will go through, as far as they are known."""
+        return []
 
     def _fill(self, start: int, data: memoryview) -> None:
         raise NotImplementedError
@@ -133,6 +137,13 @@ class BlobTensor(ForeignTensor):
 
     def check(self) -> None:
         self.blob.check()
+
+    def extents(self) -> list[tuple[File, int, int]]:
+        blob = self.blob
+        if blob.offset < 0 or blob.is_compressed or self._strides is not None:
+            return []
+        start, size = (0, blob.size) if blob.crc else (self.offset, self.nbytes)
+        return [(blob.file, blob.offset + start, size)]
 
     def reads_into(self, sink: Sink, most: int) -> Iterator[tuple[int, Task]]:
         is_as_stored = self._strides is None and self._stored is None

@@ -8,7 +8,7 @@ Span = tuple[memoryview, int]
 """Bytes that begin at a chunk's start, and the size of their tensor's chunks."""
 
 
-def batches(spans: Iterable[Span]) -> Iterator[list[memoryview]]:
+def batches(spans: Iterable[Span], least: int = CHUNK_BYTES) -> Iterator[list[memoryview]]:
     """The chunks in order, in lists that stay in the CPU's cache between the system call and the hash."""
     batch: list[memoryview] = []
     size = 0
@@ -18,7 +18,7 @@ def batches(spans: Iterable[Span]) -> Iterator[list[memoryview]]:
         ):
             batch.append(chunk)
             size += len(chunk)
-            if size >= CHUNK_BYTES:
+            if size >= least:
                 yield batch
                 batch, size = [], 0
     if batch:

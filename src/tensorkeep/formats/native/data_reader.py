@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensorkeep.formats.native.checks import CHECKSUM_BYTES, checksum
 from tensorkeep.formats.native.chunks import Span, batches
-from tensorkeep.source.entry import Tensor
+from tensorkeep.source.entry import CHUNK_BYTES, Tensor
 from tensorkeep.storage import FileReader, Folder
+
+_REQUEST_BYTES = 8 << 20
 
 
 class BadFile(Exception):
@@ -63,7 +66,7 @@ class DataFile:
     def read(self, offset: int, chunk: int, spans: Iterable[Span]) -> None:
         """Fills the spans from consecutive chunks, the first of which has this offset and number."""
         file = self.check_size()
-        for batch in batches(spans):
+        for batch in batches(spans, _REQUEST_BYTES if file.is_remote else CHUNK_BYTES):
             try:
                 file.read_into(offset, batch)
             except EOFError:
@@ -77,3 +80,12 @@ class DataFile:
 
     def _expected(self, chunk: int, count: int) -> bytes:
         return self.checksums[chunk * CHECKSUM_BYTES : (chunk + count) * CHECKSUM_BYTES]
+
+
+def announce(pieces: Iterable[tuple[int, int, DataFile, int, int]]) -> None:
+    """Tells each file which pieces are about to be read, so that it can join its requests."""
+    ranges: dict[DataFile, list[tuple[int, int]]] = defaultdict(list)
+    for start, stop, file, offset, _ in pieces:
+        ranges[file].append((offset, stop - start))
+    for file, some in ranges.items():
+        file.check_size().expect(some)

@@ -1,7 +1,7 @@
 """Writes tensors into data files: one file a thread, front to back, straight from their memory."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from functools import lru_cache
 from itertools import groupby
@@ -20,6 +20,7 @@ Piece = tuple[Tensor, int, int]
 
 _LEAST_FILE_BYTES = 8 << 20  # below this, one more file to sync costs more than its thread gains
 _LEAST_SPLIT_BYTES = 64 << 20  # smaller tensors stay whole, which other tools find easier
+_MOST_FILE_BYTES = 64 << 30  # so that an upload's parts stay small, and Mountpoint for S3 takes the file
 _HEADER_ALIGNMENT = 64
 _LONGEST_NAME = 1024
 
@@ -39,7 +40,7 @@ def share_out(tensors: Iterable[Tensor], most_files: int) -> list[list[Piece]]:
     """The pieces of each file, in order, with about as many bytes in each file."""
     sizes = [(tensor, tensor.nbytes) for tensor in tensors]
     total = sum(size for _, size in sizes)
-    count = max(1, min(most_files, total // _LEAST_FILE_BYTES))
+    count = max(1, min(most_files, total // _LEAST_FILE_BYTES), -(-total // _MOST_FILE_BYTES))
     share = -(-total // count)
     files: list[list[Piece]] = [[]]
     room = share
@@ -64,22 +65,29 @@ def write_data_file(
     folder: Folder, name: str, pieces: list[Piece], keys: Mapping[Entry, str], stop: Event
 ) -> dict[str, Any]:
     """Writes one file durably, unless `stop` is set, and returns its checksums for the index."""
+    return folder.persistently(lambda: _write_data_file(folder, name, pieces, keys, stop))
+
+
+def _write_data_file(
+    folder: Folder, name: str, pieces: list[Piece], keys: Mapping[Entry, str], stop: Event
+) -> dict[str, Any]:
     header = _header(pieces, keys)
     checksums: list[bytes] = []
     with closing(folder.create(name, len(header) + sum(end - start for _, start, end in pieces))) as file:
 
-        def write(spans: Iterable[Span]) -> None:
+        def write(spans: Iterable[Span], append: Callable[[list[memoryview]], None] = file.write) -> None:
             for batch in batches(spans):
                 if stop.is_set():
                     raise InterruptedError("The save was abandoned.")
-                file.write(batch)
+                append(batch)
                 checksums.extend(map(checksum, batch))
 
         file.write([memoryview(header)])
         located = ((tensor, tensor.memory(), start, end) for tensor, start, end in pieces if end > start)
         for in_memory, run in groupby(located, lambda item: item[1] is not None):
             if in_memory:
-                write((data[start:end], tensor.spec.chunk_bytes) for tensor, data, start, end in run if data)
+                spans = ((data[start:end], each.spec.chunk_bytes) for each, data, start, end in run if data)
+                write(spans, file.lend)
                 continue
             for tensor, _, start, end in run:
                 for window in tensor.windows(start, end):

@@ -10,7 +10,7 @@ _MARK = re.compile(r"by-([0-9a-f]{16})-([1-9]\d{0,8})\.writing")
 _OF_A_SAVE = re.compile(
     rf"({SAVE_ID.pattern})(-\d+-\d+\.safetensors|-\d+\.index\.json|\.pending|-{_MARK.pattern})"
 )
-_LEFT_BY_THE_SYSTEM = re.compile(r"\.nfs\w+|\.fuse_hidden\w+|\.DS_Store|\._.+|Thumbs\.db")
+_LEFT_BY_THE_SYSTEM = re.compile(r"\.nfs\w+|\.fuse_hidden\w+|\.DS_Store|\._.+|Thumbs\.db|\.tensorkeep-claim")
 
 
 def new_save_id() -> str:

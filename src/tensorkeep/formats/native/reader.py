@@ -19,7 +19,7 @@ from tensorkeep.errors import CheckpointError, first_few
 from tensorkeep.formats.native import names, plain
 from tensorkeep.formats.native.checks import CHECKSUM_BYTES, checksum, damaged, parsing, require
 from tensorkeep.formats.native.chunks import Span
-from tensorkeep.formats.native.data_reader import BadFile, DataFile
+from tensorkeep.formats.native.data_reader import BadFile, DataFile, announce
 from tensorkeep.formats.native.manifest import FORMAT, Manifest, decode_tree, read_manifest
 from tensorkeep.source.dtypes import STRING, bytes_of
 from tensorkeep.source.entry import Sink, Spec, Store, Tensor, Value
@@ -184,6 +184,8 @@ class Reader(Store):
         tasks: list[Task] = []
         direct: dict[DataFile, list[tuple[int, int, memoryview, int]]] = defaultdict(list)
         with self.reporting():
+            if self._folder.is_remote:
+                announce(piece for tensor, _ in pairs for piece in self.pieces(tensor))
             for tensor, sink in pairs:
                 memory, step = sink.memory(), tensor.spec.chunk_bytes
                 if memory is None:

@@ -14,7 +14,7 @@ from tensorkeep.formats.native.data_writer import share_out, write_data_file
 from tensorkeep.formats.native.manifest import encode_tree, read_manifest, seal, to_json
 from tensorkeep.source.entry import Tensor
 from tensorkeep.source.tree import Node, Tree
-from tensorkeep.storage import Folder
+from tensorkeep.storage import CannotReplace, Folder
 from tensorkeep.threads import run_tasks, thread_count
 
 
@@ -41,7 +41,7 @@ def write_checkpoint(
     try:
         folder.make()
         if commit.mark:
-            folder.create(commit.mark, 0).close()
+            folder.touch(commit.mark)
         writer = _write_tensors(folder, save_id, tree, numbers)
         folder.write(pending, seal({**manifest, "writers": [writer], **described}))
         folder.sync()  # or a power cut could keep the manifest, and lose the names of its files
@@ -55,7 +55,12 @@ def write_checkpoint(
                 folder.remove_if_empty()
         raise
     # If either of these fails, nobody knows which manifest the disk has, so both saves' files stay.
-    folder.replace(pending, names.MANIFEST)
+    try:
+        folder.replace(pending, names.MANIFEST)
+    except CannotReplace:  # which leaves no doubt
+        with suppress(OSError):
+            _remove_files(folder, save_id)
+        raise
     folder.sync()
     with suppress(OSError):  # the save has succeeded; at worst some space is not freed
         if replaced:
@@ -70,7 +75,8 @@ def delete_checkpoint(folder: Folder) -> str | None:
         with suppress(FileNotFoundError):  # another job is deleting it too, and has finished
             folder.remove(names.MANIFEST)
             folder.sync()  # or a power cut could bring back a manifest without its files
-            _remove_files(folder, save_id)
+            with suppress(PermissionError):  # Windows keeps a file that is open; a later sweep takes it
+                _remove_files(folder, save_id)
             folder.remove_if_empty()
         return save_id
     return None

@@ -148,7 +148,7 @@ class Keeper:
         if (
             len(present) == len(self._names)
             and self._names.issuperset(present)
-            and not any(self._folder.child(name).has(names.MANIFEST) for name in self._unfinished)
+            and not self._folder.holders_of(names.MANIFEST, self._unfinished)
             and head_of(self._run) == self._head
         ):
             return

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from tensorkeep.formats.native.names import new_save_id
 from tensorkeep.formats.runs.steps import Position
@@ -22,8 +22,8 @@ def take_lease(run_folder: Folder, start: Position, until: float) -> str:
     )
     if not run_folder.has(FOLDER):
         folder.make()
-    with closing(folder.create(name, 0)):
-        return name
+    folder.touch(name)
+    return name
 
 
 def end_lease(run_folder: Folder, name: str) -> None:

@@ -80,7 +80,8 @@ class Metrics:
             self._folder.write(f"{name}.pending", seal({"metrics": plain.encode(metrics)}))
             self._folder.replace(f"{name}.pending", f"{name}.json")
         finally:
-            self._folder.remove(f"{name}.pending")
+            with suppress(OSError):
+                self._folder.remove(f"{name}.pending")
         self._folder.sync()
 
     def verify(self) -> None:

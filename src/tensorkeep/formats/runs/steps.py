@@ -84,8 +84,10 @@ def _look_at(folder: Folder) -> Run:
     saved: list[tuple[int, int, str]] = []
     unfinished: list[str] = []
     known_cuts: dict[int, int] = {}
-    for match in filter(None, map(_STEP.fullmatch, present)):
-        if folder.child(match[0]).has(MANIFEST):
+    matches = list(filter(None, map(_STEP.fullmatch, present)))
+    committed = folder.holders_of(MANIFEST, [match[0] for match in matches])
+    for match in matches:
+        if match[0] in committed:
             saved.append((int(match[2] or 0), int(match[1]), match[0]))
             if match[2]:
                 known_cuts[int(match[2])] = int(match[3])

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkeep.arguments import whole_number
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.storage import PathLike, locate, locate_parent
+from tensorkeep.storage.urls import as_url
 
 if TYPE_CHECKING:
     from tensorkeep.run.log.stream import EventStream
@@ -24,7 +25,7 @@ class RunLog:
     """
 
     def __init__(self, directory: PathLike) -> None:
-        self._folder = locate(directory)
+        self._folder = locate(_on_disk(directory))
         self._folder.make()
         self._lock = threading.Lock()
         self._stream: EventStream | None = None
@@ -126,6 +127,15 @@ class RunLog:
             yield self._stream
 
 
+def _on_disk(path: PathLike) -> PathLike:
+    if url := as_url(path):
+        raise UnsupportedError(
+            f"A RunLog cannot write to {url}: it appends to its files, and an object store cannot. Give it a "
+            "folder on a disk; its manager may still save to the bucket."
+        )
+    return path
+
+
 def _file_name(data_type: str, step: int, extension: str) -> str:
     if not isinstance(data_type, str):
         raise TypeError(f"data_type must be a str such as 'dev', not {data_type!r}.")
@@ -140,7 +150,7 @@ def _file_name(data_type: str, step: int, extension: str) -> str:
 def _commit(data: bytes, path: PathLike) -> Path:
     from tensorkeep.formats.kit.export import Export
 
-    folder, name = locate_parent(path)
+    folder, name = locate_parent(_on_disk(path))
     target = Path(folder.path, name)
     if target.is_dir():
         raise UnsupportedError(f"Cannot write {target}: it is a folder. Give the path of a file.")

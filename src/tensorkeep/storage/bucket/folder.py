@@ -1,0 +1,169 @@
+"""A prefix in a bucket, as a folder. Every name is durable once its request is answered."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Callable, Collection
+from contextlib import closing, suppress
+from functools import partial
+from typing import TypeVar
+
+from tensorkeep import progress
+from tensorkeep.storage.bucket.client import Client, Patience, client_for
+from tensorkeep.storage.bucket.download import Download
+from tensorkeep.storage.bucket.faults import Refused
+from tensorkeep.storage.bucket.upload import Upload, UploadLost
+from tensorkeep.storage.folder import FileReader, FileWriter, Folder
+from tensorkeep.storage.urls import Url
+from tensorkeep.threads import run_tasks
+
+_CLAIM = ".tensorkeep-claim"
+_MOST_COPIED_BYTES = 5 << 30  # that S3 copies in one request
+_LISTED_PER_REQUEST = 100  # how many lines of a listing are worth one request that they save
+
+_Result = TypeVar("_Result")
+
+
+def folder_at(url: Url) -> BucketFolder:
+    return BucketFolder(client_for(url), url)
+
+
+class BucketFolder(Folder):
+    path: Url
+    is_remote = True
+
+    def __init__(self, client: Client, url: Url) -> None:
+        self.path = url
+        self._client = client
+        self._is_made = not url.key  # a bucket has no empty folders, so only this object can know
+
+    def child(self, name: str) -> BucketFolder:
+        return BucketFolder(self._client, self.path.child(name))
+
+    def names(self) -> list[str]:
+        try:
+            found = self._client.entries(self.path)
+        except Refused:
+            if not self._is_file():  # else it may be read, though nothing may be listed
+                raise
+            found = []
+        if found or self._is_made:
+            return [name for name in found if name not in ("", _CLAIM)]
+        if self._is_file():
+            raise NotADirectoryError(errno.ENOTDIR, "Not a folder", str(self.path))
+        raise FileNotFoundError(errno.ENOENT, "No such prefix", str(self.path))
+
+    def _is_file(self) -> bool:
+        with suppress(Refused):  # a policy may allow only what is under the prefix
+            return self._client.head(self.path) is not None
+        return False
+
+    def has(self, name: str) -> bool:
+        url = self.path.child(name)
+        return self._client.head(url) is not None or self._client.has_any(url)
+
+    def holders_of(self, name: str, children: Collection[str]) -> set[str]:
+        """By one listing of all that is beneath, unless the children turn out to hold too much for that."""
+        found: set[str] = set()
+        prefix = len(self.path.key) + 1 if self.path.key else 0
+
+        def list_all() -> bool:
+            found.clear()
+            listed = 0
+            for page in self._client.store.list(self.path.key or None, chunk_size=1000):
+                steps = (each["path"][prefix:].partition("/") for each in page)
+                found.update(child for child, _, rest in steps if rest == name)
+                listed += len(page)
+                if len(page) == 1000 and listed > _LISTED_PER_REQUEST * len(found):
+                    return False
+            return True
+
+        def look(child: str) -> None:
+            if self._client.head(self.path.child(child).child(name)):
+                found.add(child)
+
+        if len(children) < 2 or not self._client.call(self.path, list_all):
+            run_tasks([partial(look, child) for child in children if child not in found])
+        return found.intersection(children)
+
+    def exists(self) -> bool:
+        return self._is_made or self._client.has_any(self.path)
+
+    def make(self) -> None:
+        self._is_made = True
+
+    def check_writable(self) -> None:
+        self.touch(probe := f".tensorkeep-{os.urandom(8).hex()}.tmp")
+        with suppress(Refused):  # new checkpoints need no right to delete
+            self.remove(probe)
+
+    def claim(self) -> bool:
+        if self._client.has_any(self.path) or self._is_file():
+            return False
+        return self._client.put_if_absent(self.path.child(_CLAIM))
+
+    def create(self, name: str, size: int) -> FileWriter:
+        if self._client.head(url := self.path.child(name)):
+            raise FileExistsError(errno.EEXIST, "The object exists", str(url))
+        return Upload(self._client, url, size)
+
+    def create_in_place(self, name: str, size: int) -> FileWriter:
+        return Upload(self._client, self.path.child(name), size)
+
+    def touch(self, name: str) -> None:
+        self._client.put(self.path.child(name), b"")
+
+    def persistently(self, write: Callable[[], _Result]) -> _Result:
+        patience = Patience(self.path)
+        while True:
+            try:
+                return write()
+            except UploadLost as error:
+                if not patience.wait(f"an upload failed ({error})", self._client.retry_seconds):
+                    raise
+
+    def open(self, name: str) -> FileReader:
+        if not name:
+            raise FileNotFoundError(errno.ENOENT, "Not an object", str(self.path))
+        return Download(self._client, self.path.child(name))
+
+    def replace(self, name: str, final_name: str) -> None:
+        """A copy by the server, which fails if the file has been swept meanwhile, as a rename would."""
+        self.link(name, final_name)
+        with suppress(OSError):  # it is committed; at worst some space is not freed
+            self.remove(name)
+
+    def link(self, name: str, further_name: str) -> bool:
+        url = self.path.child(name)
+        found = self._client.get(url, head=True)
+        if found.size <= _MOST_COPIED_BYTES:
+            self._client.copy(url, self.path.child(further_name), found.stamp)
+            return True
+
+        def pass_through() -> None:
+            with (
+                closing(self.open(name)) as file,
+                closing(self.create_in_place(further_name, file.size)) as copy,
+            ):
+                copy.write_all(file)
+
+        self.persistently(pass_through)
+        return True
+
+    def sync(self) -> None:
+        pass
+
+    def remove(self, name: str) -> None:
+        self._client.delete(self.path.child(name))
+
+    def remove_if_empty(self) -> None:
+        self._is_made = not self.path.key
+        with suppress(OSError):
+            if self._client.entries(self.path) == [_CLAIM]:
+                self.remove(_CLAIM)
+
+    def read(self, name: str) -> bytearray:
+        data = bytearray(self._client.get(self.path.child(name)).data)
+        progress.count("read", len(data))
+        return data

@@ -1,0 +1,77 @@
+"""The URLs of object stores."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tensorkeep.errors import UnsupportedError
+
+SCHEMES = ("s3", "gs", "az")
+
+# pathlib makes one slash of the two, and that must not become a local folder named "s3:".
+_SCHEME = re.compile(rf"([a-z][a-z0-9+.-]+)://|({'|'.join(SCHEMES)}):/", re.IGNORECASE)
+_BUCKET = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
+_SIGNED = re.compile(r"\?.*\b(sig|signature|credential|token|key|secret)\w*=", re.IGNORECASE)
+
+
+class Url(str):
+    """`scheme://bucket/key`. It remembers its options, but neither prints nor pickles them."""
+
+    options: Mapping[str, Any]
+
+    def __new__(cls, text: str, options: Mapping[str, Any]) -> Url:
+        url = super().__new__(cls, text)
+        url.options = options
+        return url
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+    @property
+    def scheme(self) -> str:
+        return self.partition(":")[0]
+
+    @property
+    def bucket(self) -> str:
+        return self.split("/")[2]
+
+    @property
+    def key(self) -> str:
+        return "".join(self.split("/", 3)[3:])
+
+    @property
+    def parent(self) -> Url:
+        return Url(self.rpartition("/")[0], self.options) if self.key else self
+
+    def child(self, name: str) -> Url:
+        return Url(f"{self}/{name}", self.options)
+
+
+def as_url(path: object) -> Url | None:
+    """`None` for a local path. Raises for a URL that cannot be used, and repeats no secret in it."""
+    if isinstance(path, Url):
+        return path
+    if not isinstance(path, str | bytes | os.PathLike):
+        return None
+    # Not os.fspath first: the path classes for clouds answer that with a download.
+    match = _SCHEME.match(str(path)) or _SCHEME.match(os.fsdecode(path))
+    if not match:
+        return None
+    scheme, rest = (match[1] or match[2]).lower(), match.string[match.end() :]
+    if scheme not in SCHEMES:
+        raise UnsupportedError(
+            f"{scheme}:// URLs are not supported. Use s3://, gs://, az://, or a mounted file system."
+        )
+    bucket, _, key = rest.partition("/")
+    if not _BUCKET.fullmatch(bucket) or _SIGNED.search(key):
+        raise ValueError(
+            f"This {scheme}:// URL is not of the form {scheme}://bucket/path. Credentials and endpoints go "
+            "into the environment, or into storage_options."
+        )
+    steps = [step for step in key.split("/") if step not in ("", ".")]
+    if ".." in steps or not key.isprintable():
+        raise ValueError(f"{match.string!r} has '..' or a control character, which no object's name may.")
+    return Url("/".join([f"{scheme}://{bucket}", *steps]), {})
