@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tensorkeep.run.random_state import RandomState
     from tensorkeep.source.entry import Entry
     from tensorkeep.source.source import Source
+    from tensorkeep.state.by_rank import PerRank, Shard
     from tensorkeep.state.legacy import legacy_names
     from tensorkeep.state.registry import register_saver, register_type
     from tensorkeep.state.split import split_dependency
@@ -33,10 +34,12 @@ __all__ = [
     "Entry",
     "MismatchError",
     "NotFoundError",
+    "PerRank",
     "PythonState",
     "RandomState",
     "ResumableLoader",
     "RunLog",
+    "Shard",
     "Source",
     "Status",
     "Trackable",
@@ -63,6 +66,7 @@ _HOMES = {
     **dict.fromkeys(["average", "load", "open", "restore", "save", "verify", "warm_start"], "api"),
     **dict.fromkeys(["AutoTrackable", "PythonState", "Trackable"], "state.trackable"),
     **dict.fromkeys(["register_saver", "register_type"], "state.registry"),
+    **dict.fromkeys(["PerRank", "Shard"], "state.by_rank"),
     "legacy_names": "state.legacy",
     "split_dependency": "state.split",
     **dict.fromkeys(["follow", "report_metrics"], "run.following"),

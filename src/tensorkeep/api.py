@@ -12,9 +12,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep import formats
+from tensorkeep.arguments import positive_number
 from tensorkeep.collector import without_collector
-from tensorkeep.errors import UnsupportedError, first_few
-from tensorkeep.frameworks import active_adapters
+from tensorkeep.errors import NotFoundError, UnsupportedError, first_few
+from tensorkeep.formats.native.writer import write_checkpoint
+from tensorkeep.frameworks import active_adapters, team_for
 from tensorkeep.progress import bar, wanted
 from tensorkeep.source.source import Source
 from tensorkeep.source.tree import Tree
@@ -23,14 +25,18 @@ from tensorkeep.state.claims import Terms, on_host
 from tensorkeep.state.object_map import MappedWalk
 from tensorkeep.state.places import CannotStore
 from tensorkeep.state.plan import Plan
+from tensorkeep.state.sharded import check_local
 from tensorkeep.state.status import Status
 from tensorkeep.state.template import blank_copy
 from tensorkeep.state.verdict import check_fit, check_root
 from tensorkeep.state.walk import Walk, freeze
 from tensorkeep.storage import PathLike, StorageOptions, with_options
+from tensorkeep.team import Call
+from tensorkeep.transfer.accord import Accord
 from tensorkeep.transfer.fill import carry_out
 from tensorkeep.transfer.restoration import Restoration, overtake_pending, warn_of_pending
 from tensorkeep.transfer.saver_files import run_savers
+from tensorkeep.transfer.sharing import agree_on_share
 
 if TYPE_CHECKING:
     from tensorkeep.source.assignment import AssignmentMap
@@ -48,6 +54,8 @@ def save(
     format: str | None = None,
     metadata: Mapping[Any, Any] | None = None,
     object_map: Iterable[tuple[Any, Any]] = (),
+    distributed: Any = False,
+    timeout: float | None = None,
     max_shard_bytes: int | None = None,
     object_graph: bool | None = None,
     state_file: bool | None = None,
@@ -64,15 +72,29 @@ def save(
     suffix that names one decides, and all else is "tensorkeep". `max_shard_bytes` is for "huggingface"
     and "tensorflow". For the latter, `object_graph` chooses between an object-based checkpoint and a
     name-based one, and `state_file` also writes the file that `tf.train.latest_checkpoint` reads.
+
+    `distributed`, which is `True` or a torch process group, makes the call collective: every rank must make
+    it, and an error on one is raised on all. None waits over `timeout` seconds for another, by default 1,800.
     """
-    inherited = metadata is None and isinstance(state, Source)
-    frozen = _frozen_metadata(state.metadata if inherited else {} if metadata is None else metadata)
-    options = {"max_shard_bytes": max_shard_bytes, "object_graph": object_graph, "state_file": state_file}
-    write = formats.writer_for(
-        with_options(path, storage_options), format, frozen, options, inherited=inherited
-    )
-    with tree_of(state, object_map) as tree, wanted(progress), bar("Saving", "write", tree.size):
-        write(tree)
+    with _call("save()", distributed, timeout) as call, wanted(progress):
+        path = with_options(path, storage_options)
+        inherited = metadata is None and isinstance(state, Source)
+        frozen = _frozen_metadata(state.metadata if inherited else {} if metadata is None else metadata)
+        options = {"max_shard_bytes": max_shard_bytes, "object_graph": object_graph, "state_file": state_file}
+        write = formats.writer_for(path, format, frozen, options, inherited=inherited)
+
+        def write_whole() -> None:
+            with tree_of(state, object_map) as tree, bar("Saving", "write", tree.size):
+                write(tree)
+
+        if call.size == 1 or isinstance(state, Source):
+            call.led(write_whole)
+            return
+        folder = formats.folder_for_many(path, format)
+        with walked(state, object_map) as walk:
+            share = agree_on_share(walk, call)
+            with bar("Saving", "write", share.size):
+                write_checkpoint(folder, share, frozen, None, call)
 
 
 @without_collector
@@ -82,6 +104,8 @@ def restore(
     *,
     strict: bool = True,
     skip: str | re.Pattern[str] | None = None,
+    distributed: Any = False,
+    timeout: float | None = None,
     storage_options: StorageOptions = None,
     progress: bool = False,
 ) -> Status:
@@ -92,28 +116,33 @@ def restore(
     live values. Immutable values are rebound in the dict, list or object that holds them.
 
     Unless `strict`, what nothing takes stays pending for children that a `Trackable` gets later, and
-    for `Status.run_restore_ops`.
+    for `Status.run_restore_ops`. `distributed` and `timeout` are as for `save`.
     """
     source = with_options(source, storage_options)
-    if not strict:
-        with wanted(progress):
-            return restore_gradually(source, state, skip, may_match_nothing=False)
-    with _opened(source) as stored, wanted(progress):
-        plan = _match(stored, state, skip)
+    with _accord("restore()", source, state, skip, distributed, timeout) as accord, wanted(progress):
+        if not strict:
+            return _restore_gradually(accord, state, skip, may_match_nothing=False)
+        plan = _match(accord, state, skip)
         check_root(plan)
-        carry_out(Builder(plan, in_place=True), stored, partial(overtake_pending, plan))
+        accord.go_ahead(plan)
+        carry_out(Builder(plan, in_place=True), accord.source, partial(overtake_pending, plan))
     for line in plan.surprises:
         logger.warning("%s", line)
     return Status(plan.tally())
 
 
 @without_collector
-def restore_gradually(
-    source: PathLike | Source, state: Any, skip: str | re.Pattern[str] | None, *, may_match_nothing: bool
-) -> Status:
+def restore_gradually(source: PathLike | Source, state: Any) -> Status:
+    """For a state that may have nothing in it yet."""
     with _opened(source) as stored:
-        restoration = Restoration(stored, state, skip)
-        restoration.start(may_match_nothing=may_match_nothing)
+        return _restore_gradually(Accord(None, stored, state), state, None, may_match_nothing=True)
+
+
+def _restore_gradually(
+    accord: Accord, state: Any, skip: str | re.Pattern[str] | None, *, may_match_nothing: bool
+) -> Status:
+    restoration = Restoration(accord.source, state, skip)
+    restoration.start(accord, may_match_nothing=may_match_nothing)
     return Status(restoration, state)
 
 
@@ -123,6 +152,8 @@ def load(
     like: Any = None,
     *,
     framework: str = "numpy",
+    distributed: Any = False,
+    timeout: float | None = None,
     storage_options: StorageOptions = None,
     progress: bool = False,
 ) -> Any:
@@ -131,20 +162,24 @@ def load(
     With `like`, which is left unchanged and may be on the meta device, the result has its structure
     and types. Without, it is the tree as saved, with tensors of `framework` ("numpy", "torch", "jax" or
     "tensorflow") in host memory; modules, dataclasses and other classes come back as plain data.
+    `distributed` and `timeout` are as for `save`.
     """
     if framework not in _FRAMEWORKS:
         raise UnsupportedError(f"framework={framework!r} is not supported. Use {first_few(_FRAMEWORKS)}.")
-    with _opened(with_options(source, storage_options)) as stored, wanted(progress):
+    source = with_options(source, storage_options)
+    with _accord("load()", source, like, None, distributed, timeout) as accord, wanted(progress):
         if like is not None:
-            plan = _match(stored, blank_copy(like, active_adapters()), None)
-            return carry_out(Builder(plan, in_place=False), stored)
+            plan = _match(accord, blank_copy(like, active_adapters()), None)
+            accord.go_ahead(plan)
+            return carry_out(Builder(plan, in_place=False), accord.source)
         try:
             importlib.import_module(framework)
         except ImportError as error:
             raise UnsupportedError(f"{framework} is not installed. Use framework='numpy'.") from error
-        plan = Plan(Walk(None, active_adapters(), saving=False), stored._tree)
+        plan = Plan(Walk(None, active_adapters(), saving=False), accord.source._tree)
         plan.take_all(Terms(on_host(framework), as_data=True))
-        return carry_out(Builder(plan, in_place=False, plain_as=framework), stored)
+        accord.pool(plan)
+        return carry_out(Builder(plan, in_place=False, plain_as=framework), accord.source)
 
 
 @without_collector
@@ -156,6 +191,8 @@ def warm_start(
     on_mismatch: str = "error",
     dry_run: bool = False,
     skip: str | re.Pattern[str] | None = None,
+    distributed: Any = False,
+    timeout: float | None = None,
     storage_options: StorageOptions = None,
     progress: bool = False,
 ) -> Status:
@@ -165,11 +202,13 @@ def warm_start(
     `assignment_map`, a dict or pairs, maps stored keys, or prefixes that end in "/", to those of the state;
     only what it maps is loaded. `on_mismatch` says what another shape means: "error", "skip", or "overlap",
     which copies the common corner. Keys in which `skip` is found are left alone. A `dry_run` changes nothing.
+    `distributed` and `timeout` are as for `save`.
     """
     from tensorkeep.transfer import warm_start as warm  # which most programs never need
 
-    with _opened(with_options(source, storage_options)) as stored, wanted(progress):
-        return warm.warm_start(stored, state, assignment_map, on_mismatch, dry_run, skip)
+    source = with_options(source, storage_options)
+    with _accord("warm_start()", source, state, skip, distributed, timeout) as accord, wanted(progress):
+        return warm.warm_start(accord, state, assignment_map, on_mismatch, dry_run, skip)
 
 
 @without_collector
@@ -218,21 +257,28 @@ def verify(
 
 @contextmanager
 def tree_of(state: Any, object_map: Iterable[Any] = ()) -> Iterator[Tree]:
-    """What a save writes. All that can be wrong with a state is raised here, before any file is made."""
-    pairs = list(object_map.items() if isinstance(object_map, Mapping) else object_map)
-    with ExitStack() as cleanup:
-        if isinstance(state, Source):
-            if pairs:
-                raise TypeError("object_map is for live objects, and a Source has none.")
-            tree = state._tree
-        else:
-            adapters = active_adapters()
-            walk = MappedWalk(state, adapters, pairs) if pairs else Walk(state, adapters, saving=True)
-            warn_of_pending(walk)
-            run_savers(walk.errands.values(), cleanup)
-            tree = Tree(walk.root)
-        tree.keys  # noqa: B018  # refuses two values with one key
+    """What a local save writes. Any fault of the state is raised here, before a file is made."""
+    if isinstance(state, Source):
+        if object_map:
+            raise TypeError("object_map is for live objects, and a Source has none.")
+        state._tree.keys  # noqa: B018  # refuses two values with one key
+        yield state._tree
+        return
+    with walked(state, object_map) as walk:
+        tree = Tree(walk.root)
+        check_local((key, entry) for entry, key in tree.keys.items())
         yield tree
+
+
+@contextmanager
+def walked(state: Any, object_map: Iterable[Any] = ()) -> Iterator[Walk]:
+    pairs = list(object_map.items() if isinstance(object_map, Mapping) else object_map)
+    adapters = active_adapters()
+    walk = MappedWalk(state, adapters, pairs) if pairs else Walk(state, adapters, saving=True)
+    warn_of_pending(walk)
+    with ExitStack() as cleanup:
+        run_savers(walk.errands.values(), cleanup)
+        yield walk
 
 
 def _frozen_metadata(metadata: Mapping[Any, Any]) -> Any:
@@ -249,11 +295,35 @@ def _frozen_metadata(metadata: Mapping[Any, Any]) -> Any:
     return freeze(dict(metadata), active_adapters())
 
 
-def _match(stored: Source, state: Any, skip: str | re.Pattern[str] | None) -> Plan:
-    plan = Plan(Walk(state, active_adapters(), saving=False), stored._tree, skip)
+def _match(accord: Accord, state: Any, skip: str | re.Pattern[str] | None) -> Plan:
+    plan = Plan(Walk(state, active_adapters(), saving=False), accord.source._tree, skip)
     plan.match_state()
-    check_fit(plan, stored._path, strict=True)
+    accord.pool(plan)
+    check_fit(plan, accord.source._path, strict=True)
     return plan
+
+
+def _call(label: str, distributed: Any, timeout: float | None) -> Call:
+    return team_for(distributed).call(label, None if timeout is None else positive_number("timeout", timeout))
+
+
+@contextmanager
+def _accord(
+    label: str,
+    source: PathLike | Source,
+    state: Any,
+    skip: str | re.Pattern[str] | None,
+    distributed: Any,
+    timeout: float | None,
+) -> Iterator[Accord]:
+    with _call(label, distributed, timeout) as call, ExitStack() as stack:
+        try:
+            stored = stack.enter_context(_opened(source))
+        except NotFoundError as error:
+            if call.rank:  # which is what the others get only if rank 0 has found it
+                raise NotFoundError(f"{error} Its folder must be shared by all ranks.") from None
+            raise
+        yield Accord(call if distributed else None, stored, state, skip)
 
 
 @contextmanager

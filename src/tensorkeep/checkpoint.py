@@ -58,9 +58,7 @@ class Checkpoint(AutoTrackable):
 
         It does not raise when nothing matches yet, so check the status once the program is built.
         """
-        return api.restore_gradually(
-            with_options(source, storage_options), self, None, may_match_nothing=True
-        )
+        return api.restore_gradually(with_options(source, storage_options), self)
 
     if TYPE_CHECKING:  # any name may be a child
 

@@ -39,6 +39,10 @@ class Job:
             self._run()
         self._started = True
 
+    @property
+    def is_done(self) -> bool:
+        return self._done.is_set()
+
     def wait(self) -> None:
         if not self._started:  # there may be a thread or not; whoever comes first does the work
             self._run()

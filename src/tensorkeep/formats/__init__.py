@@ -12,6 +12,7 @@ from tensorkeep.formats.kit.location import Location
 from tensorkeep.formats.native import names
 from tensorkeep.formats.native.manifest import FORMAT, read_manifest
 from tensorkeep.formats.native.reader import open_checkpoint
+from tensorkeep.formats.native.share import Share
 from tensorkeep.formats.native.writer import write_checkpoint
 from tensorkeep.formats.runs.metrics import Metrics, chosen_step
 from tensorkeep.formats.runs.steps import list_run
@@ -122,7 +123,7 @@ def writer_for(
     options = {name: value for name, value in options.items() if value is not None}
     _check_options(format, options)
     if format == FORMAT:
-        return lambda tree: write_checkpoint(folder, tree, metadata)
+        return lambda tree: write_checkpoint(folder, Share.whole(tree), metadata)
     from tensorkeep.formats import registry
 
     if format not in registry.WRITERS:
@@ -144,6 +145,17 @@ def writer_for(
         warn(f"{format} cannot hold the source's metadata {first_few(lost)}. Pass metadata={{}} to drop it.")
     held = {name: value for name, value in metadata.items() if holds(name, value)}
     return lambda tree: folder.persistently(lambda: writer.write(at, tree, held, **options))
+
+
+def folder_for_many(path: PathLike, format: str | None) -> Folder:
+    """Where the ranks of a job are to write."""
+    at = Location(*locate_parent(path))
+    if (format := format or _format_by_suffix(at)) != FORMAT:
+        raise UnsupportedError(
+            f"Cannot save to {at} as {format} from many processes. Save in tensorkeep's own format, and "
+            "convert that with save(path, tensorkeep.open(checkpoint))."
+        )
+    return locate(path)
 
 
 def has_format_suffix(path: str) -> bool:

@@ -38,6 +38,10 @@ class Background:
         self._job = Job(run, "tensorkeep-save")
         self._job.start()
 
+    @property
+    def is_at_work(self) -> bool:
+        return self._job is not None and not self._job.is_done
+
     def wait(self) -> None:
         """Waits for the work in flight, and raises its error once."""
         if self._pid != os.getpid():  # a forked child has neither the thread nor the duty

@@ -17,7 +17,8 @@ class Listeners:
     def have(self, event: str) -> bool:
         return any(hasattr(each, event) for each in self._listeners)
 
-    def tell(self, event: str, *arguments: object) -> None:
+    def tell(self, event: str, *arguments: object, with_logs: bool) -> None:
+        """Of many ranks, only one keeps the run's log."""
         for each in self._listeners:
-            if method := getattr(each, event, None):
+            if (method := getattr(each, event, None)) and (with_logs or not hasattr(each, "_record_save")):
                 method(*arguments)

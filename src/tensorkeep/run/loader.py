@@ -8,8 +8,11 @@ from itertools import chain
 from typing import Any, Generic, TypeVar
 
 from tensorkeep.errors import CheckpointError
-from tensorkeep.run.loader_parts import LoaderParts, fingerprint, is_stateful, is_stream, jumps_exactly
+from tensorkeep.run.fingerprints import fingerprint
+from tensorkeep.run.loader_parts import LoaderParts, common_order, is_stateful, is_stream, jumps_exactly
 from tensorkeep.run.random_state import RandomState
+from tensorkeep.source.entry import Value
+from tensorkeep.source.tree import Branch, Node
 from tensorkeep.state.stateful import STATE_DICT, Order
 
 Batch = TypeVar("Batch")
@@ -23,6 +26,22 @@ def _objection(data: ResumableLoader[Any], stored: dict[Any, Any]) -> str | None
     return None
 
 
+def _regroup(data: ResumableLoader[Any], own: Any, first: Branch, *_: object) -> tuple[Node, str]:
+    """Each rank now has other samples. No sample is passed over unless some rank has had it."""
+    stored: Any = {name: node.read() for name, node in first.children.items() if isinstance(node, Value)}
+    epoch, samples, passed = stored["epoch"], stored.get("samples"), 0
+    order = common_order(data.loader)
+    if not stored["batches"]:
+        line = f"it begins epoch {epoch}, without its generators"
+    elif order and order[0] == stored.get("order"):
+        passed = len(data) if stored["batches"] == stored["length"] else min(samples // order[1], len(data))
+        again = max(0, min(samples, order[0][0]) - passed * order[1]) if passed < len(data) else 0
+        line = f"it goes on in epoch {epoch}, without its generators, and {again} samples come again"
+    else:
+        line = f"it begins epoch {epoch} again, in which {stored['batches']} batches a rank had been done"
+    return Branch("dict", {"epoch": Value(epoch), "passed": Value(passed)}, first.notes), line
+
+
 class ResumableLoader(Generic[Batch]):
     """Wraps any iterable of batches, and remembers how far it has come.
 
@@ -31,7 +50,9 @@ class ResumableLoader(Generic[Batch]):
     exact is asked to jump there instead; `replay` overrides that choice.
     """
 
-    _tensorkeep_recipe = STATE_DICT._replace(role="loader", order=Order.LOADER, check=_objection)
+    _tensorkeep_recipe = STATE_DICT._replace(
+        role="loader", order=Order.LOADER, check=_objection, regroup=_regroup
+    )
 
     def __init__(self, loader: Iterable[Batch], *, replay: bool | None = None) -> None:
         if replay is False and not is_stateful(loader):
@@ -95,6 +116,8 @@ class ResumableLoader(Generic[Batch]):
         if not self._batches:
             self._start = parts.snapshot()
             return self._iterate(parts)
+        if "global" not in self._start:  # the ranks have changed, and this epoch never began on this one
+            self._start = parts.snapshot()
         with parts.undisturbed():
             if self._position is None:
                 parts.rewind(self._start)
@@ -120,7 +143,8 @@ class ResumableLoader(Generic[Batch]):
                 continue
             if number == 1:
                 after_first = fingerprint(RandomState().state_dict())
-                if fingerprint(batch) != self._start.get("first_batch") and not self._warned:
+                first = fingerprint(batch)
+                if first != self._start.setdefault("first_batch", first) and not self._warned:
                     self._warn(
                         "the epoch now begins with another batch; the data has changed, or has hidden state"
                     )
@@ -153,10 +177,12 @@ class ResumableLoader(Generic[Batch]):
         position = self._position
         if self._batches and self._iterator is not None and not self._replays:
             position = self.loader.state_dict()  # type: ignore[attr-defined]
+        order = common_order(self.loader)
         return {
             "epoch": self._epoch,
             "batches": self._batches,
             **self._shape(),
+            **({"order": order[0], "samples": self._batches * order[1]} if order else {}),
             "workers": self._workers(),
             "generators": parts.own_generators(),
             "start": self._start if self._batches else {"carriers": parts.carried() if self._epoch else {}},
@@ -164,6 +190,10 @@ class ResumableLoader(Generic[Batch]):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "passed" in state:  # all that is left on another number of ranks
+            self._epoch, self._batches, self._start = state["epoch"], state["passed"], {"carriers": {}}
+            self._position, self._iterator, self._restored = None, None, True
+            return
         self._epoch, self._batches, self._start = state["epoch"], state["batches"], state["start"]
         self._position = None if self._replays else state["position"]
         self._iterator, self._restored = None, True

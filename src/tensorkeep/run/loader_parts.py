@@ -6,13 +6,8 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from xxhash import xxh3_128
-
 from tensorkeep.frameworks import active_adapters
 from tensorkeep.run.random_state import RandomState
-from tensorkeep.source.entry import Tensor, Value
-from tensorkeep.source.tree import edges
-from tensorkeep.state.walk import Walk
 
 # The attributes that lead from a loader to the objects that decide its order.
 _LINKS = {
@@ -60,19 +55,12 @@ def is_stream(loader: Any) -> bool:
     )
 
 
-def fingerprint(batch: Any) -> str:
-    """A hash of the batch's tensors and plain values."""
-    digest = xxh3_128()
-    for _, node in edges(Walk(batch, active_adapters(), saving=False).root, ""):
-        if isinstance(node, Value):
-            digest.update(
-                ascii(node.value if type(node.value) in (str, int, float, list, tuple) else "").encode()
-            )
-        elif isinstance(node, Tensor) and node.spec.traits.get("device") != "meta":
-            for window in node.windows():
-                with node.reading(*window) as data:
-                    digest.update(data)
-    return digest.hexdigest()
+def common_order(loader: Any) -> tuple[list[Any], int] | None:
+    """If the ranks take turns at one order of samples: what decides it, and how many they use a step."""
+    sampler, size = getattr(loader, "sampler", None), getattr(loader, "batch_size", None)
+    if type(sampler).__name__ not in ("DistributedSampler", "StatefulDistributedSampler") or not size:
+        return None
+    return [len(sampler.dataset), sampler.shuffle, sampler.seed], size * sampler.num_replicas  # type: ignore[union-attr]
 
 
 class LoaderParts:

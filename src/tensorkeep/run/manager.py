@@ -5,28 +5,45 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from tensorkeep import api
 from tensorkeep.arguments import positive_number, whole_number
 from tensorkeep.collector import without_collector
-from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError, first_few, warn
-from tensorkeep.formats.native.names import MANIFEST
-from tensorkeep.formats.runs.keeper import Keeper, Slot, head_of
+from tensorkeep.errors import CheckpointError
+from tensorkeep.formats.native.share import Share
+from tensorkeep.formats.native.writer import write_checkpoint
+from tensorkeep.formats.runs.keeper import Keeper, Slot
 from tensorkeep.formats.runs.metrics import best_step, checked_metrics, chosen_step
 from tensorkeep.formats.runs.retention import Best, Rules
-from tensorkeep.formats.runs.steps import Position, Run, lacking_manifests, open_run, position_of
+from tensorkeep.formats.runs.steps import open_run
 from tensorkeep.run.background import Background
 from tensorkeep.run.listeners import Listeners
+from tensorkeep.run.ranks import News, Ranks
+from tensorkeep.run.repeats import Repeats
+from tensorkeep.run.resuming import Search, Step
 from tensorkeep.run.signals import Signals
 from tensorkeep.source.source import Source
 from tensorkeep.source.tree import Tree
 from tensorkeep.storage import PathLike, StorageOptions, locate, with_options
+from tensorkeep.team import Call
+from tensorkeep.transfer.sharing import agree_on_share
 from tensorkeep.transfer.staging import Stage
 
-Step = int | Literal["best"]
+
+@dataclass
+class _Save:
+    call: Call
+    slot: Slot
+    time: float
+    metrics: dict[str, float]
+    started: float
+    stall: float | None = None
+    size: int = 0
 
 
 class CheckpointManager:
@@ -38,6 +55,9 @@ class CheckpointManager:
     `maybe_save`, `save`, `wait` or `close`. A listener has any of `before_save(step)`,
     `after_save(step, path)` and `after_restore(step)`. After one of `save_on_signals`, the next
     `maybe_save` saves and exits. Use it from one thread.
+
+    With `distributed`, which is `True` or a torch process group, every rank makes a manager, and calls
+    `resume`, `maybe_save` and `save` in step. None waits over `timeout` seconds for another.
     """
 
     def __init__(
@@ -53,6 +73,8 @@ class CheckpointManager:
         background: bool = True,
         listeners: Iterable[object] = (),
         save_on_signals: Iterable[int] = (),
+        distributed: Any = False,
+        timeout: float | None = None,
         storage_options: StorageOptions = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
@@ -71,7 +93,10 @@ class CheckpointManager:
         self._stage = Stage()
         self._saving = self._closed = self._can_write = False
         self._caught: list[int] = []
+        self._stopping = self._caught  # with other ranks, only the signal that all have heard of
         self._signals = Signals(save_on_signals, self._caught.append)
+        self._ranks = Ranks(distributed, timeout, asks_each_step=bool(every_seconds or self._signals.numbers))
+        self._repeats = Repeats()
 
     @property
     def steps(self) -> list[int]:
@@ -108,45 +133,18 @@ class CheckpointManager:
         A new run is warm started from `init_from`: a source, or a function that is given the state.
         """
         self.wait()
-        while True:
-            run = open_run(self._folder)
-            head = head_of(run)  # before the restore, during which another job may replace it
-            try:
-                done = self._restore(run, state, step, skip)
-                break
-            except NotFoundError:
-                if open_run(self._folder).steps.keys() == run.steps.keys():  # else retention came between
-                    raise
-        if init_from is not None and not run.steps:
-            init_from = with_options(init_from, self._storage_options)
-            init_from(state) if callable(init_from) else api.warm_start(init_from, state, skip=skip)
-        self._keeper.resumed(run, head, done)
+        together = self._ranks.options
+        search = Search(self._folder, step, self._rules.keep_best, self._ranks)
+        done = search.restore(lambda folder: api.restore(folder.path, state, skip=skip, **together))
+        if callable(init_from) and done is None:
+            init_from(state)
+        elif init_from is not None and done is None:
+            api.warm_start(with_options(init_from, self._storage_options), state, skip=skip, **together)
+        if search.seen:
+            self._keeper.resumed(*search.seen, done or 0)
         self._due = self._clock() + self._every_seconds
-        self._listeners.tell("after_restore", done)
-        return done
-
-    def _restore(self, run: Run, state: Any, step: Step | None, skip: str | re.Pattern[str] | None) -> int:
-        damage: list[str] = []
-        for number in (
-            reversed(run.steps) if step is None else [chosen_step(run, step, self._rules.keep_best)]
-        ):
-            try:
-                api.restore(run.steps[number].path, state, skip=skip)
-            except CorruptError as error:
-                if step is not None:
-                    raise
-                warn(f"Passing over step {number}. {error}")
-                damage.append(str(error))
-            else:
-                if step is None:
-                    _warn_of_doubts(run, position_of(run.steps[number].path))
-                return number
-        if not damage and len(lacking := lacking_manifests(run)) > 1:
-            damage.append(f"{first_few(lacking)} have no {MANIFEST}. Copy the run again, or remove them.")
-        if damage:
-            raise CorruptError("\n".join([f"No checkpoint of the run {self._folder} is whole.", *damage]))
-        _warn_of_doubts(run, (0, -1))
-        return 0
+        self._tell("after_restore", done or 0)
+        return done or 0
 
     def maybe_save(
         self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None, force: bool = False
@@ -156,14 +154,29 @@ class CheckpointManager:
             step = whole_number("step", step, least=0)
             checked_metrics({} if metrics is None else metrics)
             self._get_ready()
-        if self._caught:
+        if self._ranks.distributed:
+            force = self._hear_others(force)
+        elif self._clock() >= self._due:
+            force = True
+        if self._stopping:
             self._save_and_exit(step, state, metrics)
-        if force or (self._every_steps and not step % self._every_steps) or self._clock() >= self._due:
+        if force or (self._every_steps and not step % self._every_steps):
             self.save(step, state, metrics=metrics)
             return True
-        if self._background.failures:
+        if self._background.failures and not self._ranks.distributed:
             self.wait()
         return False
+
+    def _hear_others(self, force: bool) -> bool:
+        """Says whether a save is due. What has happened to one rank is acted on by all, at the same step."""
+        is_saving = self._background.is_at_work  # first, since a save may fail in between
+        is_due = force or self._clock() >= self._due
+        own = News(is_due, next(iter(self._caught), 0), bool(self._background.failures))
+        news = self._ranks.share(own, is_saving)
+        self._stopping = [news.signal] if news.signal else []
+        if news.has_failed and not news.signal:
+            self.wait()
+        return news.is_due
 
     @without_collector
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
@@ -172,30 +185,29 @@ class CheckpointManager:
         `metrics` are numbers or 0-d tensors by name, for `keep_best`.
         """
         started = time.perf_counter()
-        step, numbers = (
-            whole_number("step", step, least=0),
-            checked_metrics({} if metrics is None else metrics),
-        )
         self._get_ready()
+        call = self._ranks.call(f"the save of step {step}")
         # A signal handler may save in the middle of a save. It must not use the stage too.
         interrupts, self._saving = self._saving, True
         try:
             self.wait()
-            slot = self._keeper.slot_for(step)
-            self._listeners.tell("before_save", step)
-            now = float(self._clock())
-            with api.tree_of(state) as tree:
+            with call.guarded():
+                step = whole_number("step", step, least=0)
+                numbers = checked_metrics({} if metrics is None else metrics)
+                slot = Slot(*call.led(lambda: self._keeper.slot_for(step)))
+                self._tell("before_save", step)
+                save = _Save(call, slot, float(self._clock()), numbers, started)
                 if interrupts or not self._in_background:
-                    self._write(slot, tree, now, numbers, started, None)
+                    with self._share_of(state, save, copies=False) as share:
+                        self._write(save, share)
                 else:
-                    staged, stall = self._stage.copy(tree), time.perf_counter() - started
+                    with self._share_of(state, save, copies=True) as staged:
+                        save.stall, self._ranks.is_saving = time.perf_counter() - started, True
                     self._background.start(
-                        lambda: self._write(slot, staged(), now, numbers, started, stall),
-                        f"Saving step {step} of {self._folder}",
+                        lambda: self._write(save, staged), f"Saving step {step} of {self._folder}"
                     )
-            self._due = (
-                self._clock() + self._every_seconds
-            )  # from now, so that slow saves leave time to train
+            # From now, so that slow saves leave time to train.
+            self._due = self._clock() + self._every_seconds
         finally:
             self._saving = interrupts
 
@@ -228,30 +240,50 @@ class CheckpointManager:
         finally:
             self._stage.release()
             self._signals.release()
+            self._ranks.leave()
 
     def _get_ready(self) -> None:
         if self._closed:
             raise CheckpointError(f"The manager of {self._folder} has been closed. Make a new one.")
         if not self._can_write:
-            self._folder.check_writable()
+            with self._ranks.call("the manager's first save"):
+                self._folder.check_writable()
             self._can_write = True
         self._signals.catch()
 
-    def _write(
-        self,
-        slot: Slot,
-        tree: Tree,
-        now: float,
-        metrics: dict[str, float],
-        started: float,
-        stall: float | None,
-    ) -> None:
-        path = self._keeper.write(slot, tree, now, metrics).address
-        duration = time.perf_counter() - started
-        if self._listeners.have("_record_save"):
-            self._listeners.tell("_record_save", slot.step, tree.size(), stall or duration, duration)
-        self._listeners.tell("after_save", slot.step, path)
-        self._keeper.clear_up()
+    @contextmanager
+    def _share_of(self, state: Any, save: _Save, *, copies: bool) -> Iterator[Callable[[], Share]]:
+        """What this rank writes. As much of the work as can be is put off until that is asked for."""
+        if save.call.size == 1:
+            with api.tree_of(state) as tree:
+                self._take_note(tree, save)
+                staged = self._stage.copy_tree(tree) if copies else lambda: tree
+                yield lambda: Share.whole(staged())
+            return
+        with api.walked(state) as walk:
+            self._take_note(Tree(walk.root), save)
+            share = agree_on_share(walk, save.call)
+            share = share.with_copies(self._stage.copy(share.keys)) if copies else share
+            yield lambda: share
+
+    def _take_note(self, tree: Tree, save: _Save) -> None:
+        self._repeats.note(save.slot.step, tree)
+        save.size = tree.size() if self._listeners.have("_record_save") else 0
+
+    def _write(self, save: _Save, share: Callable[[], Share]) -> None:
+        folder = self._folder.child(save.slot.name)
+        with save.call as call:
+            if call.rank == 0:
+                self._keeper.write(save.slot, share(), save.time, save.metrics, call)
+            else:
+                write_checkpoint(folder, share(), {}, None, call)
+            duration = time.perf_counter() - save.started
+            self._tell("_record_save", save.slot.step, save.size, save.stall or duration, duration)
+            self._tell("after_save", save.slot.step, folder.address)
+            call.led(self._keeper.clear_up)
+
+    def _tell(self, event: str, *arguments: object) -> None:
+        self._listeners.tell(event, *arguments, with_logs=self._ranks.team.rank == 0)
 
     def _save_and_exit(self, step: int, state: Any, metrics: Mapping[str, Any] | None) -> None:
         try:
@@ -263,13 +295,7 @@ class CheckpointManager:
         self._exit()
 
     def _exit(self) -> None:
-        number = self._caught[0]
+        number = (self._stopping or self._caught)[0]
         self._caught.clear()
+        self._stopping.clear()
         raise SystemExit(128 + number)
-
-
-def _warn_of_doubts(run: Run, resumed: Position) -> None:
-    if later := [name for name in lacking_manifests(run) if position_of(name) > resumed]:
-        warn(f"Passing over {first_few(later)} in {run.folder}, which has its data but no {MANIFEST}.")
-    if not run.is_certain and resumed[0] < len(run.cuts):
-        warn(f"Step {resumed[1]} of {run.folder} may have been abandoned: a later manifest is damaged.")

@@ -13,25 +13,25 @@ class Signals:
     def __init__(self, wanted: Iterable[int], notify: Callable[[int], None]) -> None:
         if isinstance(wanted, int | str):
             raise TypeError(f"save_on_signals takes a list, such as [signal.SIGTERM], not {wanted!r}.")
-        self._numbers = [_catchable(each) for each in wanted]
+        self.numbers = [_catchable(each) for each in wanted]
         self._notify = notify
         self._pid = os.getpid()
         self._previous: dict[int, Any] = {}
         self._handlers: dict[int, Any] = {}
         self._is_released = False
-        if self._numbers and not _is_main_thread():
+        if self.numbers and not _is_main_thread():
             raise ValueError("save_on_signals needs the manager to be made in the main thread.")
         self.catch()
 
     def catch(self) -> None:
         """Also for a handler that has been installed over ours since. It still runs."""
-        for number in self._numbers if _is_main_thread() and not self._is_released else ():
+        for number in self.numbers if _is_main_thread() and not self._is_released else ():
             current = signal.getsignal(number)
             # One of another manager's has ours beneath it.
             if number not in self._handlers or getattr(current, "__module__", None) != __name__:
                 self._previous[number] = current
-                self._handlers[number] = self._handler(current)
-                signal.signal(number, self._handlers[number])
+                self._handlers[number] = current = self._handler(current)
+            signal.signal(number, current)  # always, since JAX installs its own where Python cannot see it
 
     def release(self) -> None:
         self._is_released = True

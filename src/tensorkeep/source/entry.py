@@ -105,6 +105,15 @@ class Store:
     unchecked: str | None = None
     """Why a flipped bit in a value would go unseen, if it would."""
 
+    save_id: str | None = None
+    """What tells this checkpoint from any other, if its format has that."""
+
+    writers = 1
+    """How many processes have written it."""
+
+    has_ranks = False
+    """Whether processes may have stored anything in it for themselves."""
+
     def check(self, tensors: Sequence[Any]) -> None:
         """Raises what can be known about damage without reading the tensors."""
 

@@ -161,6 +161,8 @@ class _Viewed(Store):
     def __init__(self, sources: Sequence[_Users]) -> None:
         self._sources = sources
         self._user = object()
+        last = sources[-1].store
+        self.save_id, self.writers, self.has_ranks = last.save_id, last.writers, last.has_ranks
         for users in sources:
             users.present.add(self._user)
             weakref.finalize(self, users.present.discard, self._user)

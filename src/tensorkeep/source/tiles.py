@@ -51,6 +51,10 @@ class Tiled(Tensor):
         """Those that have elements of the region. They may reach beyond it, and beyond the tensor."""
         raise NotImplementedError
 
+    def read(self) -> Array:
+        self.store.check([self])  # before anything is allocated for its shape
+        return super().read()
+
     @contextmanager
     def reading(self, start: int, stop: int) -> Iterator[memoryview]:
         data = bytes_of(np.empty(stop - start, np.uint8))
@@ -85,6 +89,12 @@ class _Part(Tiled):
         )
         return [Tile(each.within(self._region), tensor) for each, tensor in tiles]
 
+    def memory(self) -> memoryview | None:
+        memory, first = self._whole.memory(), self._region.first_in(self._whole.shape)
+        return (
+            None if memory is None or first is None else memory[first * self.dtype.itemsize :][: self.nbytes]
+        )
+
     def windows(self, start: int = 0, stop: int | None = None) -> list[tuple[int, int]]:
         windows = super().windows(start, stop)
         return [(start, windows[-1][1])] if windows and is_read_whole([self._whole]) else windows
@@ -92,14 +102,14 @@ class _Part(Tiled):
 
 def part_of(tensor: Tensor, region: Region) -> Tensor:
     """A lazy tensor of the region's elements, which reads no more than the chunks that hold them."""
-    if region.shape == tensor.shape:
-        return tensor
-    if isinstance(tensor, Elementwise):
-        return tensor.over([part_of(each, region) for each in tensor.parents])
     if isinstance(tensor, Tiled):
         for each, tile in tensor.tiles_in(region):
             if each == region:
                 return tile
+    if region.shape == tensor.shape:
+        return tensor
+    if isinstance(tensor, Elementwise):
+        return tensor.over([part_of(each, region) for each in tensor.parents])
     return _Part(tensor, region)
 
 

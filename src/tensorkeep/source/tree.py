@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -95,6 +95,9 @@ def children_of(node: Node | None) -> Mapping[Any, Node]:
 
 class Tree:
     """`aliases` are further spellings of keys, which only a lookup finds."""
+
+    spared: Collection[str] = ()
+    """Keys of a state that are to keep their live values, since only other ranks' are stored."""
 
     def __init__(
         self, root: Node, aliases: Mapping[str, Entry] | None = None, *, omits_empty: bool = False

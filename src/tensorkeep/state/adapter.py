@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tensorkeep.state.places import Place, TensorPlace
     from tensorkeep.state.stateful import Recipe
     from tensorkeep.state.walk import Walk
+    from tensorkeep.team import Team
 
 Describe = Callable[[Any, str, "Walk"], "Place"]
 """Makes the place for an object at a key, and visits what the object holds."""
@@ -51,9 +52,17 @@ class Adapter:
     def settle(self) -> None:
         """Waits for work in progress that may still write to the state's tensors."""
 
+    def team(self, group: Any) -> Team | None:
+        """The processes of the framework's job, if one is set up. `group` is `True`, or some of them."""
+        return None
+
     def random_state(self) -> Any:
         """The state of the framework's global generators, if it has any."""
         return None
 
     def set_random_state(self, state: Any) -> None:
+        raise NotImplementedError
+
+    def seed_random_state(self, seed: int) -> None:
+        """Starts the global generators anew from a number below 2**63."""
         raise NotImplementedError

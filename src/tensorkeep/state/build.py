@@ -97,6 +97,8 @@ class Builder:
         if place not in results:
             results[place] = place.target  # what a cycle back to it sees
             results[place] = place.result(self)
+            if (wrapper := self.plan.live.per_rank.get(place)) and results[place] is not place.target:
+                wrapper.obj, results[place] = results[place], wrapper
         return results[place]
 
     @cached_property

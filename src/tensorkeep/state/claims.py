@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tensorkeep.source.entry import Entry, Spec, Tensor
 from tensorkeep.source.tree import Branch, Node, join
 from tensorkeep.state.places import Place, TensorPlace
+from tensorkeep.state.sharded import ShardedPlace
 
 if TYPE_CHECKING:
     from tensorkeep.state.plan import Plan
@@ -20,6 +21,8 @@ _TAKE_ANY_KEYS = (None, "object", "module", "random_state")
 
 
 def as_saved(plan: Plan, spec: Spec, name: str, live: Place | None) -> TensorPlace:
+    if isinstance(live, ShardedPlace) and live.shape == spec.shape:
+        return live.twin(plan, spec)
     likes: Any = live.spec.traits if isinstance(live, Tensor) else {}  # for a format that names no framework
     framework = spec.traits.get("framework") or likes.get("framework")
     return plan.new_tensor(framework, spec, live.target if live else None)

@@ -181,6 +181,9 @@ class TensorPlace(Tensor, Place):
     __slots__ = ("target",)
     keeps_identity = True
 
+    is_weight = False
+    """Whether it is trained, so that keeping only one of several ranks' different values would be a loss."""
+
     is_immutable = False
     """Whether nothing can change its values, so that the same object always has the same ones."""
 

@@ -51,7 +51,7 @@ class Plan:
     ) -> None:
         self.live = live
         self.stored = stored
-        self.skip = Skip(skip, live.root, key)
+        self.skip = Skip(skip, live.root, key, stored.spared)
         self.key = key
         self.renamed = Renames()
 

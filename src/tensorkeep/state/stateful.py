@@ -34,6 +34,14 @@ class Order(IntEnum):
     GENERATOR = 6
 
 
+Regroup = Callable[[Any, Any, Branch, int, str], tuple[Node, str | None]]
+"""Says what an object is to take on another number of ranks, and what is lost by that.
+
+It is given the object; what this rank had stored, if anything; what the first had; this rank; and the new
+ranks in words.
+"""
+
+
 class Recipe(NamedTuple):
     """How one sort of object gives and takes its state."""
 
@@ -45,6 +53,7 @@ class Recipe(NamedTuple):
     check: Callable[[Any, dict[Any, Any]], str | None] | None = None  # objects to the stored plain parts
 
     is_global: bool = False  # a copy of the object would still stand for the same state
+    regroup: Regroup | None = None  # for state that each process has of its own
 
     def describe(self, target: Any, key: str, walk: Walk) -> Stateful:
         return Stateful(target, self).unfold(key, walk)
@@ -71,6 +80,8 @@ class Stateful(Group):
 
     def unfold(self, key: str, walk: Walk) -> Stateful:
         walk.remember(self)
+        if self.recipe.regroup:
+            walk.per_rank.setdefault(self, None)
         try:
             state = self.recipe.get(self.target)
         except Exception:

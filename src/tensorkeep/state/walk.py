@@ -53,6 +53,10 @@ class Walk:
         """By `id`, objects that are passed over if they cannot be stored."""
         self.placeholders: dict[Place, Callable[[Node], bool]] = {}
         """Open places, each with a test for the stored nodes that it would rather leave to a later child."""
+        self.per_rank: dict[Any, Any] = {}
+        """What each process stores for itself, with the `PerRank` around it, if there is one."""
+        self.buffers: set[Any] = set()
+        """Tensors that may differ a little from process to process, and of which any one will do."""
         self.has_trackables = False
         self._seen: dict[Hashable, Any] = {}
         self._keys: dict[Place, str] = {}

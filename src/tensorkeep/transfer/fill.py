@@ -13,7 +13,7 @@ from tensorkeep.source.tiles import is_tiled
 from tensorkeep.state.build import Builder
 from tensorkeep.state.places import TensorPlace
 from tensorkeep.state.plan import Plan
-from tensorkeep.state.sharded import in_parts
+from tensorkeep.state.sharded import in_parts, sharded_in
 from tensorkeep.state.stateful import Order
 from tensorkeep.state.verdict import equal
 from tensorkeep.threads import run_tasks
@@ -46,12 +46,12 @@ def _needed(plan: Plan) -> list[Tensor]:
 
 def _fill_tensors(builder: Builder) -> None:
     plan = builder.plan
-    # A missing or cut file is found before anything is allocated or changed. Of a tiled tensor, though,
-    # this process may need so little that it should not even look at the other tiles' files.
-    needed = _needed(plan)
-    _check(whole := [each for each in needed if not is_tiled(each)])
+    # A missing or cut file is found before anything is allocated or changed. But a sharded state needs so
+    # little of a tiled tensor that it should not even look at the other tiles' files.
+    is_sharded = bool(sharded_in(plan))
+    _check([each for each in _needed(plan) if not (is_sharded and is_tiled(each))])
     pairs = list(in_parts(builder.prepare()))
-    if len(whole) < len(needed):
+    if is_sharded:
         _check([stored for stored, _ in pairs])
     entangled = _overlapping(plan.fills)
     try:

@@ -29,6 +29,7 @@ from tensorkeep.state.trackable import Trackable, listeners_of, set_listeners
 from tensorkeep.state.verdict import check_fit, check_root
 from tensorkeep.state.walk import Walk
 from tensorkeep.state.watched import Path
+from tensorkeep.transfer.accord import Accord
 from tensorkeep.transfer.fill import carry_out
 
 logger = logging.getLogger("tensorkeep")
@@ -55,12 +56,14 @@ class Restoration:
         self._is_planning = False
         self._depth = 0
 
-    def start(self, *, may_match_nothing: bool) -> None:
+    def start(self, accord: Accord, *, may_match_nothing: bool) -> None:
         try:
             with self._working():
                 plan = self._plan("first")
+                accord.pool(plan)
                 check_fit(plan, self._source._path, strict=False, may_match_nothing=may_match_nothing)
                 check_root(plan)
+                accord.go_ahead(plan)
                 self._deliver(plan)
         except BaseException:
             self.discard()

@@ -2,14 +2,14 @@
 
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tensorkeep.source.entry import Buffer, Tensor
+from tensorkeep.source.entry import Buffer, Entry, Tensor
 from tensorkeep.source.tree import Branch, Node, Tree, edges
 from tensorkeep.threads import Task, run_tasks, thread_count
 
@@ -27,9 +27,16 @@ class Stage:
     def release(self) -> None:
         self._memory = memoryview(bytearray())
 
-    def copy(self, tree: Tree) -> Callable[[], Tree]:
-        """Copies now; the tree of the copies is made later, once, and is valid until the next call."""
-        tensors = [entry for entry in tree.keys if isinstance(entry, Tensor)]
+    def copy_tree(self, tree: Tree) -> Callable[[], Tree]:
+        """Copies now; the tree of the copies is made later, once."""
+        originals = [
+            (tree.root, self.copy(tree.keys))
+        ]  # let go of at once, so that replaced tensors can be freed
+        return lambda: Tree(_with_copies(*originals.pop()))
+
+    def copy(self, entries: Iterable[Entry]) -> dict[Node, Node]:
+        """The copy of each tensor, which is valid until the next call."""
+        tensors = [entry for entry in entries if isinstance(entry, Tensor)]
         sizes = [tensor.nbytes for tensor in tensors]
         total = sum(sizes) + _ALIGNMENT * len(sizes)
         if total > len(self._memory):
@@ -50,8 +57,7 @@ class Stage:
             else:
                 large.append((memory, data))
         run_tasks([*(partial(_copy_all, share) for share in _even_shares(large)), *tasks])
-        originals = [(tree.root, copies)]  # let go of at once, so that replaced tensors can be freed
-        return lambda: Tree(_with_copies(*originals.pop()))
+        return copies
 
 
 def _allocate(size: int) -> memoryview:

@@ -15,6 +15,7 @@ from tensorkeep.state.build import Builder
 from tensorkeep.state.report import Report
 from tensorkeep.state.verdict import check_root, conflicts, finds_tensors
 from tensorkeep.state.warm_plan import WarmPlan, warm_plan
+from tensorkeep.transfer.accord import Accord
 from tensorkeep.transfer.fill import carry_out
 from tensorkeep.transfer.restoration import overtake_pending
 
@@ -28,7 +29,7 @@ _ADVICE = {
 
 
 def warm_start(
-    source: Source,
+    accord: Accord,
     state: Any,
     assignment_map: AssignmentMap | None,
     on_mismatch: str,
@@ -37,10 +38,12 @@ def warm_start(
 ) -> Report:
     if on_mismatch not in _ADVICE:
         raise ValueError(f"on_mismatch is 'error', 'skip' or 'overlap', not {on_mismatch!r}.")
+    source = accord.source
     tree, assignments = (
         (source._tree, []) if assignment_map is None else assigned(source._tree, assignment_map)
     )
     plan = warm_plan(state, active_adapters(), tree, on_mismatch, skip)
+    accord.pool(plan)
     report = Report(plan, source._tree, dry_run=dry_run)
     if lines := conflicts(plan):
         raise _refusal(source, *lines, _ADVICE[on_mismatch])
@@ -51,6 +54,7 @@ def warm_start(
             source, f"Nothing matches. {sides}, and the source {first_few(list(source), 3)}.", *report._hints
         )
     check_root(plan)
+    accord.go_ahead(plan)
     if not dry_run:
         plan.copy_initial_values()
         carry_out(Builder(plan, in_place=True), source._with(tree))

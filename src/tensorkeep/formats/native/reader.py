@@ -6,32 +6,34 @@ import json
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
-
-from tensorkeep.errors import CheckpointError, first_few
+from tensorkeep.errors import CheckpointError, NotFoundError, first_few
 from tensorkeep.formats.native import names, plain
 from tensorkeep.formats.native.checks import CHECKSUM_BYTES, checksum, damaged, parsing, require
 from tensorkeep.formats.native.chunks import Span
 from tensorkeep.formats.native.data_reader import BadFile, DataFile, announce
-from tensorkeep.formats.native.manifest import FORMAT, Manifest, decode_tree, read_manifest
-from tensorkeep.source.dtypes import STRING, bytes_of
+from tensorkeep.formats.native.handles import Reopening
+from tensorkeep.formats.native.manifest import FORMAT, Manifest, peek_id, read_manifest
+from tensorkeep.formats.native.nodes import decode_tree
+from tensorkeep.formats.native.stored import Piece, StoredTensor, StoredTiles
+from tensorkeep.source.dtypes import STRING
 from tensorkeep.source.entry import Sink, Spec, Store, Tensor, Value
+from tensorkeep.source.layouts import Layout
+from tensorkeep.source.ranks import RankBranch, common_edges, is_per_rank
+from tensorkeep.source.regions import Region
 from tensorkeep.source.source import Source
-from tensorkeep.source.tree import Tree
+from tensorkeep.source.tree import Branch, Node, Tree
 from tensorkeep.storage import FileReader, Folder
 from tensorkeep.threads import Task, run_tasks, thread_count
 
 _TASK_BYTES = 8 << 20
-
-Piece = tuple[int, int, DataFile, int, int]
-"""Start and stop in the tensor's bytes; the file, the offset there, and the first chunk's number."""
+_MOST_OPEN_FILES = 128
 
 
 def open_checkpoint(folder: Folder) -> Source:
@@ -47,67 +49,39 @@ def open_checkpoint(folder: Folder) -> Source:
         manifest = latest
 
 
-class StoredTensor(Tensor):
-    __slots__ = ("pieces", "store", "writer")
-    store: Reader
-
-    def __init__(self, store: Reader, spec: Spec, writer: int) -> None:
-        self.store = store
-        self.spec = spec
-        self.writer = writer
-        self.pieces: list[Piece] = []
-
-    @property
-    def nbytes(self) -> int:
-        """Checked against the files, so that nothing is allocated for a size that is not there."""
-        with self.store.reporting():
-            for piece in self.store.pieces(self):
-                piece[2].check_size()
-        return self.pieces[-1][1]
-
-    @contextmanager
-    def reading(self, start: int, stop: int) -> Iterator[memoryview]:
-        step = self.spec.chunk_bytes
-        first, last = start // step * step, min(-(-stop // step) * step, self.nbytes)
-        data = bytes_of(np.empty(last - first, np.uint8))
-        self._read_chunks(first, data)
-        yield data[start - first : stop - first]
-
-    def read_range(self, start: int, data: memoryview) -> None:
-        """Only a chunk of which a part is wanted is copied."""
-        step, stop = self.spec.chunk_bytes, start + len(data)
-        first = min(-(-start // step) * step, stop)
-        last = stop if stop == self.nbytes else max(stop // step * step, first)
-        self._read_chunks(first, data[first - start : last - start])
-        for low, high in ((start, first), (last, stop)):
-            if low < high:
-                super().read_range(low, data[low - start : high - start])
-
-    def _read_chunks(self, start: int, data: memoryview) -> None:
-        """Fills `data` from the chunks that begin at `start`."""
-        step = self.spec.chunk_bytes
-        with self.store.reporting():
-            for first, last, file, offset, chunk in self.store.pieces(self):
-                low, high = max(first, start), min(last, start + len(data))
-                if low < high:
-                    span = (data[low - start : high - start], step)
-                    file.read(offset + low - first, chunk + (low - first) // step, [span])
-
-
 class Reader(Store):
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
         self._folder = folder
-        self._save_id: str = manifest["id"]
+        self.save_id: str = manifest["id"]
         self.time = float(manifest["time"])
         self._indexes = [
             (writer["size"], bytes.fromhex(writer["checksum"])) for writer in manifest["writers"]
         ]
-        self._nodes = decode_tree(manifest, partial(StoredTensor, self))
+        self.writers = len(self._indexes)
+        self._nodes = decode_tree(manifest, self.writers, self._new_tensor, self._new_ranks)
+        self.has_ranks = any(map(is_per_rank, self._nodes))
         self.tree = Tree(self._nodes[0])
         self._files: dict[int, list[DataFile]] = {}
+        self._own: dict[int, Branch] = {}
         self._opening = threading.Lock()
         self._opened: list[FileReader | None] = []
         self._close = weakref.finalize(self, _close_all, self._opened)
+
+    def _new_tensor(self, spec: Spec, layout: int | Layout) -> Tensor:
+        return (
+            StoredTensor(self, spec, layout) if isinstance(layout, int) else StoredTiles(self, spec, layout)
+        )
+
+    def _new_ranks(self, key: str, ranks: Sequence[int]) -> Node:
+        return RankBranch(ranks, self.writers, partial(self._own_node, key))
+
+    def _own_node(self, key: str, rank: int) -> Node:
+        with self.reporting():
+            self._files_of(rank)
+            if rank not in self._own or key not in self._own[rank].children:
+                raise BadFile(f"{names.index_name(self.save_id, rank)} lacks {key!r}")
+        node: Node = self._own[rank].children[key]
+        return node
 
     def hold_files(self) -> bool:
         """Opens the first writer's files, and says whether they are all there."""
@@ -119,7 +93,7 @@ class Reader(Store):
     def close(self) -> None:
         self._close()
         # Tensors refer to their reader. Without the way back, they are freed as soon as they are dropped.
-        self._nodes, self.tree = [], Tree(Value(None))
+        self._nodes, self._own, self.tree = [], {}, Tree(Value(None))
         for file in chain(*self._files.values()):
             file.tensors = ()
 
@@ -130,15 +104,29 @@ class Reader(Store):
         try:
             yield
         except BadFile as bad:
+            # Only the first writer's files are held open from the start.
+            if self.writers > 1 and peek_id(self._folder) != self.save_id:
+                raise NotFoundError(
+                    f"The checkpoint {self._folder} was replaced or deleted while it was open. Open it again."
+                ) from None
             raise damaged(self._folder, self._describe(bad.finding, bad.tensors)) from None
 
-    def _describe(self, finding: str, tensors: Sequence[Tensor], limit: int = 8) -> str:
-        keys = list(dict.fromkeys(self.tree.keys.get(tensor, "?") for tensor in tensors))
+    def _describe(self, finding: str, tensors: Sequence[Any], limit: int = 8) -> str:
+        known: Mapping[Any, str] = self._keys_at_hand() if self.has_ranks else self.tree.keys
+        keys = list(dict.fromkeys(known.get(tensor.whole or tensor, "?") for tensor in tensors))
         return f"{finding}, which affects {first_few(keys, limit)}" if keys else finding
+
+    def _keys_at_hand(self) -> dict[Node, str]:
+        """Without reading any further index."""
+        roots = (self.tree.root, *self._own.values())
+        every_edge = [each for root in roots for each in common_edges(root, RankBranch.__instancecheck__)]
+        return {node: key for key, node in reversed(every_edge)}
 
     def pieces(self, tensor: StoredTensor) -> list[Piece]:
         if tensor.writer not in self._files:
             self._files_of(tensor.writer)
+        if not tensor.pieces:
+            raise BadFile(f"{names.index_name(self.save_id, tensor.writer)} lacks a tensor", [tensor])
         return tensor.pieces
 
     def _files_of(self, writer: int) -> list[DataFile]:
@@ -148,32 +136,43 @@ class Reader(Store):
             return self._files[writer]
 
     def _read_index(self, writer: int) -> list[DataFile]:
-        name = names.index_name(self._save_id, writer)
+        name = names.index_name(self.save_id, writer)
         try:
             data = self._folder.read(name)
         except FileNotFoundError:
             raise BadFile(f"{name} is missing") from None
         if (len(data), checksum(data)) != self._indexes[writer]:
             raise BadFile(f"{name} fails its checksum")
-        tensors = {
-            number: node
-            for number, node in enumerate(self._nodes)
-            if type(node) is StoredTensor and node.writer == writer
-        }
-        for tensor in tensors.values():
-            tensor.pieces = []
         files = []
         with parsing(self._folder, name):
-            for number, record in enumerate(json.loads(data)["files"]):
-                file = DataFile(self._folder, names.data_name(self._save_id, writer, number), record)
-                self._opened.append(file.handle)
-                _place_pieces(file, record, tensors)
-                files.append(file)
-            for tensor in tensors.values():
+            index = json.loads(data)
+            nodes = self._nodes + self._own_nodes(index["own"], writer) if "own" in index else self._nodes
+            owners = [_tensors_in(record, nodes, writer) for record in index["files"]]
+            for tensor in chain(*owners):
+                tensor.pieces = []
+            for number, record in enumerate(index["files"]):
+                files.append(self._open(names.data_name(self.save_id, writer, number), record))
+                _place_pieces(files[-1], record, owners[number])
+            for tensor in chain(*owners):
                 size, spec = tensor.pieces[-1][1], tensor.spec
                 if size != spec.nbytes:
                     require(spec.dtype == STRING and size > spec.nbytes, "a tensor has the wrong size")
         return files
+
+    def _own_nodes(self, described: Any, writer: int) -> list[Node]:
+        nodes = decode_tree(described, self.writers, self._new_tensor, None)
+        if not isinstance(nodes[0], Branch):
+            raise ValueError("a writer's own tree has no branch as its root")
+        self._own[writer] = nodes[0]
+        return nodes
+
+    def _open(self, name: str, record: Any) -> DataFile:
+        file = DataFile(self._folder, name, record)
+        # A process may have only about a thousand files open.
+        if file.handle and len(self._opened) >= _MOST_OPEN_FILES and not self._folder.is_remote:
+            file.handle = Reopening(self._folder, name, file.handle)
+        self._opened.append(file.handle)
+        return file
 
     def check(self, tensors: Sequence[StoredTensor]) -> None:
         with self.reporting():
@@ -209,16 +208,23 @@ class Reader(Store):
         with self.reporting():
             file.read(offset, chunk, spans)
 
+    def _check_whole(self) -> None:
+        for entry in self.tree.keys:
+            if isinstance(entry, Tensor):
+                entry.store.check([entry])
+
     def verify(self) -> None:
         found: list[BadFile] = []
         tasks: list[Task] = []
-        for writer in range(len(self._indexes)):
+        for writer in range(self.writers):
             try:
                 tasks += [partial(_verify_file, file, found) for file in self._files_of(writer)]
             except BadFile as bad:
                 found.append(bad)
         with self.reporting():
             run_tasks(tasks)
+        if not found:  # that the indexes have all that the manifest names
+            self._check_whole()
         affected: dict[str, list[Tensor]] = defaultdict(list)
         for each in found:
             affected[each.finding] += each.tensors
@@ -226,12 +232,23 @@ class Reader(Store):
             raise damaged(self._folder, *(self._describe(*item, 1000) for item in sorted(affected.items())))
 
 
-def _place_pieces(file: DataFile, record: Any, tensors: dict[int, StoredTensor]) -> None:
+def _tensors_in(record: Any, nodes: list[Any], writer: int) -> list[StoredTensor]:
+    """The tensor or the tile of each piece in a file."""
+    require(min(record["nodes"], default=0) >= 0, "a node's number is negative")
+    tensors = [nodes[number] for number in record["nodes"]]
+    for at, tile in enumerate(record.get("tiles", ())):
+        if tile is not None:
+            tensors[at] = tensors[at].tile(Region(*map(tuple, tile)), writer)
+    require(all(each.writer == writer for each in tensors), "a tensor is another writer's")
+    return tensors
+
+
+def _place_pieces(file: DataFile, record: Any, owners: list[StoredTensor]) -> None:
     """Tells each tensor where its bytes are, and checks that the index is consistent."""
     offset, chunk = file.header_size, 0
     numbers = [offset, *record["starts"], *file.sizes]
     require(set(map(type, numbers)) == {int} and min(numbers) >= 0, "a size is impossible")
-    file.tensors = owners = [tensors[number] for number in record["nodes"]]
+    file.tensors = owners
     for tensor, start, size in zip(owners, record["starts"], file.sizes, strict=True):
         pieces, step = tensor.pieces, tensor.spec.chunk_bytes
         if start or pieces:

@@ -11,11 +11,14 @@ from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError, fir
 from tensorkeep.formats.native import names, plain
 from tensorkeep.formats.native.checks import checksum
 from tensorkeep.formats.native.data_writer import share_out, write_data_file
-from tensorkeep.formats.native.manifest import encode_tree, read_manifest, seal, to_json
+from tensorkeep.formats.native.manifest import read_manifest, seal, to_json
+from tensorkeep.formats.native.share import Share
 from tensorkeep.source.entry import Tensor
-from tensorkeep.source.tree import Node, Tree
 from tensorkeep.storage import CannotReplace, Folder
+from tensorkeep.team import Call
 from tensorkeep.threads import run_tasks, thread_count
+
+_ALONE = Call()
 
 
 class Commit(NamedTuple):
@@ -29,42 +32,55 @@ class Commit(NamedTuple):
 
 
 def write_checkpoint(
-    folder: Folder, tree: Tree, metadata: dict[Any, Any], commit: Commit | None = None
+    folder: Folder, share: Share, metadata: dict[Any, Any], commit: Commit | None = None, call: Call = _ALONE
 ) -> None:
-    """Stores `tree` durably in place of any checkpoint in `folder`."""
-    existed = _check_target(folder, is_step=commit is not None)
-    commit = commit or Commit(names.new_save_id(), time.time())
-    save_id = commit.save_id
-    described, numbers = encode_tree(tree.root)
-    manifest = {"id": save_id, "time": commit.time, "run": commit.run, "metadata": plain.encode(metadata)}
+    """Replaces any checkpoint in `folder`, durably. Each rank writes its share, and rank 0 commits."""
+    is_step, commit = commit is not None, commit or Commit(names.new_save_id(), time.time())
+    existed, save_id = call.led(lambda: (_check_target(folder, is_step=is_step), commit.save_id))
     pending = names.pending_manifest_name(save_id)
-    try:
+    replaced: list[str | None] = []
+
+    def begin() -> None:
         folder.make()
         if commit.mark:
             folder.touch(commit.mark)
-        writer = _write_tensors(folder, save_id, tree, numbers)
-        folder.write(pending, seal({**manifest, "writers": [writer], **described}))
+
+    def write_manifest(writers: list[Any]) -> None:
+        _check_shared(folder, save_id, len(writers))
+        head = {"id": save_id, "time": commit.time, "run": commit.run, "metadata": plain.encode(metadata)}
+        folder.write(pending, seal({**head, "writers": writers, **share.described}))
         folder.sync()  # or a power cut could keep the manifest, and lose the names of its files
+
+    def put_in_place() -> None:
         if commit.check:
             commit.check()
-        replaced = committed_id(folder)
-    except BaseException:
-        with suppress(OSError):
-            _remove_files(folder, save_id)
-            if not existed:
-                folder.remove_if_empty()
-        raise
-    # If either of these fails, nobody knows which manifest the disk has, so both saves' files stay.
+        replaced.append(committed_id(folder))
+        # If either of these fails, nobody knows which manifest the disk has, so both saves' files stay.
+        try:
+            folder.replace(pending, names.MANIFEST)
+        except CannotReplace:  # which leaves no doubt
+            replaced.clear()
+            raise
+        folder.sync()
+
+    is_in_doubt = False
     try:
-        folder.replace(pending, names.MANIFEST)
-    except CannotReplace:  # which leaves no doubt
-        with suppress(OSError):
-            _remove_files(folder, save_id)
+        call.led(begin)
+        with call.guarded():
+            writer = _write_share(folder, save_id, call.rank, share)
+        call.meet(writer, write_manifest)
+        is_in_doubt = call.rank > 0  # from its next word on, a rank cannot know what rank 0 has done
+        call.led(put_in_place)
+    except BaseException:
+        if not is_in_doubt and not replaced:
+            with suppress(OSError):
+                _remove_files(folder, save_id, call.rank or None)
+                if not existed:
+                    folder.remove_if_empty()
         raise
-    folder.sync()
     with suppress(OSError):  # the save has succeeded; at worst some space is not freed
-        if replaced:
-            _remove_files(folder, replaced)
+        if replaced and replaced[0]:
+            _remove_files(folder, replaced[0])
         if commit.mark:
             folder.remove(commit.mark)
 
@@ -82,25 +98,38 @@ def delete_checkpoint(folder: Folder) -> str | None:
     return None
 
 
-def _write_tensors(folder: Folder, save_id: str, tree: Tree, numbers: dict[Node, int]) -> dict[str, Any]:
+def _write_share(folder: Folder, save_id: str, writer: int, share: Share) -> dict[str, Any]:
     """Writes one writer's data files and their index, and returns what the manifest says of them."""
-    files = share_out((entry for entry in tree.keys if isinstance(entry, Tensor)), thread_count())
+    files = share_out((entry for entry in share.keys if isinstance(entry, Tensor)), thread_count())
     records: list[Any] = [None] * len(files)
     stop = Event()
 
     def write(number: int) -> None:
         pieces = files[number]
         records[number] = {
-            "nodes": [numbers[tensor] for tensor, _, _ in pieces],
+            "nodes": [share.numbers[tensor] for tensor, _, _ in pieces],
+            **({"tiles": [share.regions.get(tensor) for tensor, _, _ in pieces]} if share.regions else {}),
             "starts": [start for _, start, _ in pieces],
             "sizes": [end - start for _, start, end in pieces],
-            **write_data_file(folder, names.data_name(save_id, 0, number), pieces, tree.keys, stop),
+            **write_data_file(folder, names.data_name(save_id, writer, number), pieces, share.keys, stop),
         }
 
+    if writer:
+        folder.make()
     run_tasks([partial(write, number) for number in range(len(files))], stop=stop)
-    index = to_json({"files": records})
-    folder.write(names.index_name(save_id, 0), index)
+    index = to_json({"files": records, **({"own": share.own} if share.own else {})})
+    folder.write(names.index_name(save_id, writer), index)
+    if writer:  # rank 0's sync may not reach the names that another machine has made
+        folder.sync()
     return {"size": len(index), "checksum": checksum(index).hex()}
+
+
+def _check_shared(folder: Folder, save_id: str, writers: int) -> None:
+    if unseen := [rank for rank in range(1, writers) if not folder.has(names.index_name(save_id, rank))]:
+        raise UnsupportedError(
+            f"{folder} is not shared: it lacks the files that rank{'s' * (len(unseen) > 1)} "
+            f"{first_few(unseen)} wrote. Give every rank the same folder, on storage that they all see."
+        )
 
 
 def _check_target(folder: Folder, *, is_step: bool) -> bool:
@@ -138,8 +167,9 @@ def committed_id(folder: Folder) -> str | None:
         return None
 
 
-def _remove_files(folder: Folder, save_id: str) -> None:
+def _remove_files(folder: Folder, save_id: str, writer: int | None = None) -> None:
     """Only by id: the files of any other save may belong to a writer that is still at work."""
+    prefixes = (save_id,) if writer is None else (f"{save_id}-{writer}-", names.index_name(save_id, writer))
     for name in folder.names():
-        if names.save_id_of(name) == save_id:
+        if names.save_id_of(name) == save_id and name.startswith(prefixes):
             folder.remove(name)

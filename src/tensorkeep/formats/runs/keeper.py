@@ -15,14 +15,15 @@ from typing import Any, NamedTuple
 from tensorkeep.errors import CheckpointError
 from tensorkeep.formats.native import names, plain
 from tensorkeep.formats.native.manifest import peek_id
+from tensorkeep.formats.native.share import Share
 from tensorkeep.formats.native.writer import Commit, delete_checkpoint, write_checkpoint
 from tensorkeep.formats.runs import remains
 from tensorkeep.formats.runs.leases import leased_from
 from tensorkeep.formats.runs.metrics import Metrics
 from tensorkeep.formats.runs.retention import Rules, spaced
 from tensorkeep.formats.runs.steps import Run, list_run, position_of, step_folders, step_name
-from tensorkeep.source.tree import Tree
 from tensorkeep.storage import Folder
+from tensorkeep.team import Call
 
 _SHORT_RUN = 200
 
@@ -39,6 +40,10 @@ class Slot(NamedTuple):
     step: int
     cuts: list[int]
     parent: str | None
+
+    @property
+    def name(self) -> str:
+        return step_name(self.step, self.cuts)
 
 
 def head_of(run: Run) -> Head | None:
@@ -80,8 +85,8 @@ class Keeper:
         cuts = self._run.cuts if self._resumed_at is None else [*self._run.cuts, min(head + 1, step)]
         return Slot(step, cuts, peek_id(self._run.steps[head]) if head in self._run.steps else None)
 
-    def write(self, slot: Slot, tree: Tree, time: float, metrics: dict[str, float]) -> Folder:
-        name, save_id = step_name(slot.step, slot.cuts), names.new_save_id()
+    def write(self, slot: Slot, share: Share, time: float, metrics: dict[str, float], call: Call) -> None:
+        name, save_id = slot.name, names.new_save_id()
         folder = self._folder.child(name)
         record: dict[str, Any] = {
             "step": slot.step,
@@ -96,12 +101,11 @@ class Keeper:
         self._expect(name)
         commit = Commit(save_id, time, record, remains.own_mark(save_id), lambda: self._catch_up(slot.step))
         try:
-            write_checkpoint(folder, tree, {}, commit)
+            write_checkpoint(folder, share, {}, commit, call)
         except (FileNotFoundError, FileExistsError):  # a rival has removed the folder while it was empty
             self._catch_up(slot.step)
             raise
         self._note_commit(slot, name, Head(slot.step, folder.path, save_id))
-        return folder
 
     def metrics_of(self, step: int) -> Mapping[str, float]:
         saved = {step: self._run.steps[step]} if step in self._run.steps and self._resumed_at is None else {}

@@ -30,3 +30,6 @@ class NumpyAdapter(Adapter):
 
     def set_random_state(self, state: Any) -> None:
         np.random.set_state(state)
+
+    def seed_random_state(self, seed: int) -> None:
+        np.random.seed(divmod(seed, 1 << 32))

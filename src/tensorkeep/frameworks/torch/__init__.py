@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from tensorkeep.frameworks.torch import compound, modules, optimizers, schedules, tensors
+from tensorkeep.frameworks.torch import compound, modules, optimizers, schedules, teams, tensors
 from tensorkeep.source.entry import Spec
 from tensorkeep.source.values import Symbol
 from tensorkeep.state.adapter import Adapter, Describe
 from tensorkeep.state.places import TensorPlace
 from tensorkeep.state.stateful import Order, Recipe
+from tensorkeep.team import Team
 
 _CONSTANTS = (torch.dtype, torch.layout, torch.qscheme, torch.memory_format)
 
@@ -76,6 +77,9 @@ class TorchAdapter(Adapter):
         if torch.cuda.is_initialized() and torch.cuda.memory_reserved():  # type: ignore[no-untyped-call]
             torch.cuda.current_stream().synchronize()
 
+    def team(self, group: Any) -> Team | None:
+        return teams.team_of(group)
+
     def random_state(self) -> Any:
         state: dict[str, Any] = {"cpu": torch.get_rng_state()}
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
@@ -99,3 +103,6 @@ class TorchAdapter(Adapter):
             if present:
                 torch.cuda.init()  # type: ignore[no-untyped-call]  # or a pending manual_seed would come later, and win
                 torch.cuda.set_rng_state_all(state["cuda"][:present])
+
+    def seed_random_state(self, seed: int) -> None:
+        torch.manual_seed(seed)

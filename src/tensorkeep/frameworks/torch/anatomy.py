@@ -113,7 +113,7 @@ def takes_keyword(method: Any, name: str) -> bool:
 
 def migrates(module: Module) -> bool:
     """Whether code of its own sees the stored values before they are copied in, and may change them."""
-    hooks = len(module._load_state_dict_pre_hooks)
+    hooks = _count(module._load_state_dict_pre_hooks)
     if isinstance(module, LazyModuleMixin) and hasattr(module, "_load_hook"):
         hooks -= 1  # which only materialises
     return hooks > 0 or overrides(module, "_load_from_state_dict", "load_state_dict")
@@ -122,9 +122,17 @@ def migrates(module: Module) -> bool:
 def is_ordinary(module: Module) -> bool:
     """Whether its state is just its own tensors, so that filling them is all that a load would do."""
     return not (
-        module._load_state_dict_pre_hooks
-        or module._load_state_dict_post_hooks
-        or module._state_dict_pre_hooks
+        _count(module._load_state_dict_pre_hooks)
+        or _count(module._load_state_dict_post_hooks)
+        or _count(module._state_dict_pre_hooks)
         or module._state_dict_hooks
         or overrides(module, *_STATE_METHODS)
     )
+
+
+def _count(hooks: dict[int, Any]) -> int:
+    """Without those of FSDP2. They only put the shards in place, which `state_dict()` has already done."""
+    if not hooks:
+        return 0
+    homes = [getattr(getattr(hook, "hook", hook), "__module__", None) or "" for hook in hooks.values()]
+    return sum(not home.startswith("torch.distributed.fsdp._fully_shard") for home in homes)

@@ -138,6 +138,8 @@ class _ModulePlace(_Level):
             place = level.children[rest] = walk.visit(
                 value, join(level.key, rest.replace(".", "/")), describe
             )
+            if walk.saving and describe and not isinstance(value, torch.nn.Parameter):
+                walk.buffers.add(place)
             self.places[name] = level.takers[rest] = Slot(place) if rest == EXTRA_STATE else place
         for prefix in handed_over:
             level, name = self._host_level(prefix[:-1], values, walk)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
-from tensorkeep.frameworks.torch import tensors
+from tensorkeep.frameworks.torch import dtensors, tensors
 from tensorkeep.frameworks.torch.dtypes import torch_dtype
 from tensorkeep.frameworks.torch.exact_load import load_exactly
 from tensorkeep.frameworks.torch.pairing import Member, members_of, pair_members
@@ -275,6 +275,10 @@ def _allocate(
     if spec.traits.get("framework", "torch") != "torch":
         return plan.new_tensor(spec.traits["framework"], spec)
     like_parameter = spec.shape == parameter.shape and parameter.layout is torch.strided and name != "step"
+    if dtensors.is_dtensor(parameter) and (like_parameter or spec.shape):
+        if isinstance(live, dtensors.DTensorPlace) and live not in tied and live.accepts(spec):
+            return live
+        return dtensors.new_like(parameter, spec) or plan.new_tensor("numpy", spec)
     if isinstance(live, tensors.TorchTensor) and live not in tied and live.accepts(spec):
         moment = live.target
         if not moment.is_meta and (not like_parameter or moment.stride() == parameter.stride()):

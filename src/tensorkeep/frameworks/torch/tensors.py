@@ -17,7 +17,7 @@ from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
 from tensorkeep.frameworks.numpy.arrays import extent_of, gathering, is_broadcast, scattering
-from tensorkeep.frameworks.torch import compound, devices
+from tensorkeep.frameworks.torch import compound, devices, dtensors
 from tensorkeep.frameworks.torch.dtypes import stored_dtype, torch_dtype
 from tensorkeep.source.dtypes import Array
 from tensorkeep.source.entry import Sink, Spec, Tensor
@@ -43,6 +43,10 @@ class TorchTensor(TensorPlace):
     @property
     def has_values(self) -> bool:
         return not self.target.is_meta
+
+    @property
+    def is_weight(self) -> bool:  # type: ignore[override]
+        return isinstance(self.target, Parameter)
 
     def prepare(self, stored: Tensor) -> Sink:
         _note_change(self.target)  # so that autograd refuses a graph that was built on the old values
@@ -132,23 +136,16 @@ def describe_tensor(tensor: torch.Tensor, key: str, walk: Walk, as_data: bool = 
             if walk.saving:
                 raise CannotStore("its lazy module has no weights yet. Run one forward pass first.")
             return walk.share(id(tensor), _LazyTensor(tensor), key)
+        if dtensors.is_dtensor(tensor):
+            return dtensors.describe_dtensor(tensor, key, walk, as_data)
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise CannotStore(
                 f"a {type(tensor).__name__} keeps its values elsewhere. Convert it to a plain tensor."
             )
     if tensor.layout is not _STRIDED or tensor.is_quantized or tensor.is_nested:
         return compound.describe_compound(tensor, key, walk)
-    device = "cpu" if tensor.is_cpu else tensor.device.type
-    if as_data:
-        spec = _spec(tensor.dtype, tensor.shape, device, False, False)
-    else:
-        spec = _spec(
-            tensor.dtype,
-            tensor.shape,
-            device,
-            issubclass(type(tensor), Parameter),
-            tensor.requires_grad and tensor.is_leaf,
-        )
+    spec = spec_of(tensor, as_data=as_data)
+    device = spec.traits.get("device", "cpu")
     if _is_hollow(tensor):
         if device == "meta" and walk.saving:
             raise CannotStore("it is on the meta device, and has no values. Initialise or restore it first.")
@@ -164,8 +161,19 @@ def describe_tensor(tensor: torch.Tensor, key: str, walk: Walk, as_data: bool = 
     return walk.share((address, tensor.dtype, spec.shape, view), place, key)
 
 
+def spec_of(tensor: torch.Tensor, *, as_data: bool) -> Spec:
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    if as_data:
+        return _spec(tensor.dtype, tensor.shape, device, False, False)
+    is_parameter = type(tensor) is not torch.Tensor and isinstance(tensor, Parameter)
+    return _spec(tensor.dtype, tensor.shape, device, is_parameter, tensor.requires_grad and tensor.is_leaf)
+
+
 def materialise(tensor: torch.Tensor) -> None:
     """Gives it memory of its own. It stays the same object, so ties and optimizers still refer to it."""
+    if dtensors.is_dtensor(tensor):
+        dtensors.materialise(tensor)
+        return
     real = torch.empty_like(tensor, device=real_device(tensor))
     if tensor.is_meta:
         # Not torch.utils.swap_tensors, which refuses the weak references that an LSTM keeps.

@@ -1,0 +1,160 @@
+"""A tree as the tables of a manifest: nodes, specs and layouts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tensorkeep.formats.native import plain
+from tensorkeep.formats.native.checks import require
+from tensorkeep.source.dtypes import STRING, describe_dtype, parse_dtype
+from tensorkeep.source.entry import Entry, Spec, Tensor, Value
+from tensorkeep.source.layouts import Layout, Row, fault_in_tiling
+from tensorkeep.source.regions import Region
+from tensorkeep.source.tree import Branch, Node
+
+Tables = dict[str, Any]
+
+_MOST_AXES = 64
+_MOST_OWN_TILES = 1 << 16  # in a row of one writer
+
+
+class RankMark(Entry):
+    """Stands for what each of `ranks` has under `key` in its own tree. `None` is all of them."""
+
+    __slots__ = ("key", "ranks")
+
+    def __init__(self, key: str, ranks: Sequence[int] | None = None) -> None:
+        self.key = key
+        self.ranks = ranks
+
+
+def encode_tree(
+    root: Node, placed: int | Mapping[Tensor, int | Layout] = 0
+) -> tuple[Tables, dict[Node, int]]:
+    """The tables, and the number of each node. `placed` is the writer of all tensors, or how each lies."""
+    numbers: dict[Node, int] = {root: 0}
+    order: list[Node] = [root]
+    specs: dict[tuple[Spec, int | Layout], int] = {}
+    nodes: list[Any] = []
+    for node in order:  # which grows as children are met
+        if isinstance(node, Tensor):
+            spec = node.spec, placed if isinstance(placed, int) else placed[node]
+            nodes.append(specs.setdefault(spec, len(specs)))
+        elif isinstance(node, Value):
+            nodes.append({"value": plain.encode(node.value)})
+        elif isinstance(node, Branch):
+            for child in node.children.values():
+                if child not in numbers:
+                    numbers[child] = len(order)
+                    order.append(child)
+            record: dict[str, Any] = {
+                "kind": node.kind,
+                "names": plain.encode(list(node.children)),
+                "children": [numbers[child] for child in node.children.values()],
+            }
+            if node.notes:
+                record["notes"] = {name: plain.encode(note) for name, note in node.notes.items()}
+            nodes.append(record)
+        elif isinstance(node, RankMark):
+            nodes.append({"per_rank": node.key} | ({} if node.ranks is None else {"ranks": node.ranks}))
+    layouts: dict[int | Layout, int] = {}
+    described = [
+        {
+            "dtype": describe_dtype(spec.dtype),
+            "shape": spec.shape,
+            "traits": spec.traits,
+            "layout": layouts.setdefault(layout, len(layouts)),
+        }
+        for spec, layout in specs
+    ]
+    return {"nodes": nodes, "specs": described, "layouts": list(map(_encode_layout, layouts))}, numbers
+
+
+def _encode_layout(layout: int | Layout) -> list[dict[str, Any]]:
+    if isinstance(layout, int):
+        return [{"writer": layout}]
+    return [
+        {"writer": row.writer, **row.first._asdict()}
+        | ({"length": row.length, "axis": row.axis, "stride": row.stride} if row.length > 1 else {})
+        for row in layout.rows
+    ]
+
+
+def decode_tree(
+    tables: Tables,
+    writers: int,
+    new_tensor: Callable[[Spec, int | Layout], Tensor],
+    new_ranks: Callable[[str, Sequence[int]], Node] | None,
+) -> list[Node]:
+    """The nodes by number, the root first."""
+    layouts = dict(enumerate(_decode_layout(rows, writers) for rows in tables["layouts"]))
+    specs = dict(enumerate((_decode_spec(record), layouts[record["layout"]]) for record in tables["specs"]))
+    for shape, layout in {(spec.shape, layout) for spec, layout in specs.values() if type(layout) is Layout}:
+        fault = fault_in_tiling(shape, [row.span for row in layout.rows])
+        require(not fault, f"a layout does not fit its tensor: {fault}")
+    require(all(type(at) is int or spec.dtype != STRING for spec, at in specs.values()), "strings are split")
+    nodes: list[Node] = []
+    branches: list[tuple[Branch, Any]] = []
+    for record in tables["nodes"]:
+        if type(record) is int:
+            nodes.append(new_tensor(*specs[record]))
+        elif "value" in record:
+            nodes.append(Value(plain.decode(record["value"])))
+        elif "per_rank" in record and new_ranks:
+            ranks = record.get("ranks", range(writers))
+            require("ranks" not in record or _are_writers(ranks, writers), "a node names no writer")
+            nodes.append(new_ranks(str(record["per_rank"]), ranks))
+        else:
+            require(type(record["kind"]) is str, "a branch has no kind")
+            notes = {name: plain.decode(note) for name, note in record.get("notes", {}).items()}
+            branch = Branch(record["kind"], {}, notes)
+            nodes.append(branch)
+            branches.append((branch, record))
+    for branch, record in branches:
+        numbers = record["children"]
+        require(min(numbers, default=0) >= 0, "a node's number is negative")
+        branch.children = dict(
+            zip(plain.decode(record["names"]), map(nodes.__getitem__, numbers), strict=True)
+        )
+        require(len(branch.children) == len(numbers), "a branch has a name twice")
+    require(nodes, "there is no root")
+    return nodes
+
+
+def _decode_spec(record: Any) -> Spec:
+    shape, dtype = tuple(record["shape"]), parse_dtype(record["dtype"])
+    require(len(shape) <= _MOST_AXES and _are_counts(shape), "a shape is impossible")
+    require(math.prod(filter(None, shape)) * (dtype.itemsize or 1) < 2**63, "a shape is too large")
+    require(dtype.subdtype is None, "a dtype has a shape")
+    return Spec(dtype, shape, dict(record["traits"]))
+
+
+def _decode_layout(records: Any, writers: int) -> int | Layout:
+    if len(records) == 1 and "offset" not in records[0]:
+        require(_are_writers([records[0]["writer"]], writers), "a layout names no writer")
+        return int(records[0]["writer"])
+    rows = []
+    for record in records:
+        first = Region(tuple(record["offset"]), tuple(record["shape"]))
+        row = Row(
+            record["writer"], first, *(record[n] for n in ("length", "axis", "stride") if "length" in record)
+        )
+        is_possible = _are_counts([*first.offset, *first.shape, row.length, row.axis]) and row.span.size
+        is_possible = (
+            is_possible and len(first.offset) == len(first.shape) and row.axis < max(1, len(first.shape))
+        )
+        require(is_possible and (row.stride or row.length <= _MOST_OWN_TILES), "a layout is impossible")
+        last = row.writer + (row.length - 1) * row.stride
+        require(_are_writers([row.writer, last], writers), "a layout names no writer")
+        rows.append(row)
+    return Layout(rows)
+
+
+def _are_counts(numbers: Sequence[Any]) -> bool:
+    return all(type(each) is int and each >= 0 for each in numbers)
+
+
+def _are_writers(numbers: Sequence[Any], writers: int) -> bool:
+    return bool(numbers) and _are_counts(numbers) and max(numbers) < writers

@@ -1,0 +1,57 @@
+"""An error of one rank, as data for the others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorkeep.errors import CheckpointError, CorruptError, MismatchError, NotFoundError, UnsupportedError
+
+
+class _DiskError(CheckpointError, OSError):
+    """Another rank's `OSError`."""
+
+
+# The first that applies is raised. Damage is last, since a resume goes on after it.
+_KINDS: dict[str, type[CheckpointError]] = {
+    "unsupported": UnsupportedError,
+    "mismatch": MismatchError,
+    "disk": _DiskError,
+    "other": CheckpointError,
+    "not found": NotFoundError,
+    "corrupt": CorruptError,
+}
+
+
+class Failure(NamedTuple):
+    kind: str
+    message: str
+    errno: int | None = None
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> Failure:
+        kinds = (kind for kind, each in _KINDS.items() if kind != "other" and isinstance(error, each))
+        kind = next(kinds, "disk" if isinstance(error, OSError) else "other")
+        text = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
+        return cls(kind, f"On rank {rank}: {text}", error.errno if isinstance(error, OSError) else None)
+
+    @classmethod
+    def gravest(cls, failures: Sequence[Failure]) -> Failure:
+        first = min(failures, key=lambda each: list(_KINDS).index(each.kind))
+        others = len(failures) - 1
+        also = f" ({others} more {'rank has' if others == 1 else 'ranks have'} failed too.)" if others else ""
+        return first._replace(message=first.message + also)
+
+    def error(self) -> CheckpointError:
+        error = _KINDS[self.kind](self.message)
+        if isinstance(error, OSError) and self.errno is not None:
+            error.errno = self.errno
+        return error
+
+
+def name_rank(error: BaseException, rank: int) -> None:
+    """Puts the rank into the message of this process's own error."""
+    if isinstance(error, OSError) and error.strerror:
+        error.strerror = f"On rank {rank}: {error.strerror}"
+    elif len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError):
+        error.args = (f"On rank {rank}: {error.args[0]}",)
