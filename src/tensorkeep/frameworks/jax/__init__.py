@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 
-from tensorkeep.frameworks.jax import arrays, boxes, nnx, pytrees
+from tensorkeep.frameworks.jax import arrays, boxes, nnx, pytrees, teams
 from tensorkeep.source.entry import Spec
 from tensorkeep.state.adapter import Adapter, Describe
 from tensorkeep.state.places import TensorPlace
+from tensorkeep.team import Team
 
 
 class JaxAdapter(Adapter):
@@ -32,6 +33,9 @@ class JaxAdapter(Adapter):
 
     def new_tensor(self, spec: Spec, near: Any = None, on_host: bool = False) -> TensorPlace | None:
         return arrays.new_array(spec, near)
+
+    def team(self, group: Any) -> Team | None:
+        return teams.current_team() if group is True else None
 
 
 def _is_a(cls: type, module: str, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -129,8 +130,12 @@ class _OnSeveralDevices(ShardedPlace, _ArrayPlace):
         return list(tiles.values())
 
     @property
-    def is_local(self) -> bool:
-        return bool(self.placement.sharding.is_fully_addressable)
+    def is_whole(self) -> bool:
+        sharding = self.placement.sharding  # which a shape has too, though it has no tiles
+        if sharding.is_fully_addressable:
+            return True
+        regions = set(devices.regions_of(sharding, self.shape).values())
+        return sum(region.size for region in regions) == math.prod(self.shape)
 
     def prepare(self, stored: Tensor) -> Any:
         self._settle_type(stored)

@@ -110,8 +110,8 @@ class _BoxedTiles(_BoxedTensor, ShardedPlace):  # type: ignore[misc]
         return self.inner.tiles  # type: ignore[no-any-return]
 
     @property
-    def is_local(self) -> bool:
-        return bool(self.inner.is_local)
+    def is_whole(self) -> bool:
+        return bool(self.inner.is_whole)
 
 
 class _BoxedValue(_Box, Value):
