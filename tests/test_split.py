@@ -26,8 +26,23 @@ class Halves(tk.Trackable):
     def consume(self, buffer):
         self.calls.append("consume")
         assert [type(buffer[name]) for name in NAMES] == [np.ndarray, np.ndarray]
-        for position, value in enumerate(np.concatenate([buffer[name] for name in NAMES]).tolist()):
+        whole = np.concatenate([buffer[name] for name in NAMES])
+        if hasattr(self.combined, "assign"):
+            self.combined.assign(whole)
+            return
+        for position, value in enumerate(whole.tolist()):
             self.combined[position] = value
+
+
+@pytest.fixture(params=["numpy", "torch", "tensorflow"])
+def vector(request):
+    framework = pytest.importorskip(request.param)
+    make = {"numpy": "array", "torch": "tensor", "tensorflow": "Variable"}[request.param]
+    return lambda *values: getattr(framework, make)(np.array(values, np.float32))
+
+
+def items(tensor):
+    return (tensor.numpy() if hasattr(tensor, "numpy") else tensor).tolist()
 
 
 @pytest.fixture
@@ -38,13 +53,13 @@ def saved(tmp_path, vector):
 def test_the_parts_restore_into_ordinary_tensors(saved, vector):
     dep = auto(first_half=vector(0, 0), second_half=vector(0, 0))
     tk.Checkpoint(dep=dep).restore(saved).assert_consumed().run_restore_ops()
-    assert (dep.first_half.tolist(), dep.second_half.tolist()) == ([1, 2], [3, 4])
+    assert (items(dep.first_half), items(dep.second_half)) == ([1, 2], [3, 4])
 
 
 def test_one_part_alone_restores_but_does_not_consume(saved, vector):
     dep = auto(first_half=vector(0, 0))
     status = tk.Checkpoint(dep=dep).restore(saved)
-    assert dep.first_half.tolist() == [1, 2]
+    assert items(dep.first_half) == [1, 2]
     with pytest.raises(AssertionError, match="second_half"):
         status.assert_consumed()
 
@@ -54,7 +69,7 @@ def test_a_split_attached_later_is_filled(saved, vector):
     status = root.restore(saved)
     root.dep = Halves(vector(0, 0, 0, 0))
     status.assert_consumed().run_restore_ops()
-    assert (root.dep.combined.tolist(), root.dep.calls) == ([1, 2, 3, 4], ["consume"])
+    assert (items(root.dep.combined), root.dep.calls) == ([1, 2, 3, 4], ["consume"])
 
 
 def test_components_tracked_one_by_one_are_consumed_together(saved, vector):
@@ -63,7 +78,7 @@ def test_components_tracked_one_by_one_are_consumed_together(saved, vector):
     dep.track(dep.parts["second_half"], "second_half")
     assert (dep.calls, status.missing) == ([], ["dep/second_half"])
     dep.track(dep.parts["first_half"], "first_half")
-    assert (dep.combined.tolist(), dep.calls) == ([1, 2, 3, 4], ["consume"])
+    assert (items(dep.combined), dep.calls) == ([1, 2, 3, 4], ["consume"])
     status.assert_consumed()
 
 
@@ -84,7 +99,7 @@ def test_parts_of_two_checkpoints_are_never_mixed(tmp_path, vector):
         assert f"cannot be restored without '{other}'" in str(status)
         with pytest.raises(tk.MismatchError, match=other):
             tk.restore(tmp_path / name, root)
-    assert (root.dep.calls, root.dep.combined.tolist()) == ([], [0, 0, 0, 0])
+    assert (root.dep.calls, items(root.dep.combined)) == ([], [0, 0, 0, 0])
 
 
 def test_skipping_one_component_does_not_pass_for_a_restore(saved, vector):
@@ -137,13 +152,45 @@ def test_a_torch_dtype_arrives_as_its_numpy_counterpart(path):
     assert (got["a"].dtype, got["a"].tolist()) == (ml_dtypes.bfloat16, [3, 3])
 
 
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "int64", "string"])
+def test_a_tensorflow_dtype_arrives_as_its_numpy_counterpart(path, name):
+    tf = pytest.importorskip("tensorflow")
+    got, dtype = {}, tf.as_dtype(name)
+    value = tf.Variable([b"a", b""] if name == "string" else [3, 4], dtype=dtype)
+    parts = tk.split_dependency(["a"], [dtype], lambda buffer: buffer.update(a=value), got.update)
+    tk.save(path, parts)
+    tk.restore(path, parts)
+    assert (got["a"].dtype, got["a"].tolist()) == (value.numpy().dtype, items(value))
+
+
+def test_a_tensorflow_module_holds_a_split_in_place_of_its_variable(path):
+    tf = pytest.importorskip("tensorflow")
+
+    def module(*values):
+        made = tf.Module()
+        made.whole = whole = tf.Variable(values, dtype=tf.float32)
+        made.parts = tk.split_dependency(
+            NAMES,
+            [tf.float32, tf.float32],
+            lambda buffer: buffer.update(zip(NAMES, tf.split(whole, 2), strict=True)),
+            lambda buffer: whole.assign(tf.concat([buffer[name] for name in NAMES], 0)),
+            replaces=whole,
+        )
+        return made
+
+    tk.save(path, module(1, 2, 3, 4))
+    assert keys_of(path) == ["parts/first_half", "parts/second_half"]
+    tk.restore(path, fresh := module(0, 0, 0, 0))
+    assert items(fresh.whole) == [1, 2, 3, 4]
+
+
 def test_copies_fill_themselves(saved, vector):
     like = tk.Checkpoint(dep=Halves(vector(0, 0, 0, 0)))
     clones = [copy.deepcopy(like), pickle.loads(pickle.dumps(like))]
     for clone in clones:
         clone.restore(saved)
-    assert [each.dep.combined.tolist() for each in (*clones, tk.load(saved, like))] == [[1, 2, 3, 4]] * 3
-    assert like.dep.combined.tolist() == [0, 0, 0, 0]
+    assert [items(each.dep.combined) for each in (*clones, tk.load(saved, like))] == [[1, 2, 3, 4]] * 3
+    assert items(like.dep.combined) == [0, 0, 0, 0]
     closures = tk.split_dependency(NAMES, ["float32"] * 2, print, lambda buffer: like.dep.consume(buffer))
     with pytest.raises(tk.UnsupportedError, match="would still fill the original"):
         tk.load(saved, tk.Checkpoint(dep=closures))

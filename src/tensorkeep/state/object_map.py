@@ -54,6 +54,11 @@ class MappedWalk(Walk):
             return found
         return super().locate(self._pairs.copies[live].target, describe)
 
+    def tensors(self) -> list[tuple[Any, str, Place]]:
+        copies = {id(tensor): rest for tensor, *rest in super().tensors()}
+        mapped: Any = ((live.target, copies.get(id(self._pairs.copies[live].target))) for live in self._met)
+        return [*((tensor, *rest) for tensor, rest in mapped if rest), *super().tensors()]
+
     def takes_over(self, obj: Any) -> bool:
         return self._live(id(obj)) is not None or super().takes_over(obj)
 

@@ -80,6 +80,8 @@ class Plan:
         """Lines for the report."""
         self.surprises: list[str] = []
         """Lines for the log, which also reaches those who never see the report."""
+        self.hints: list[str] = []
+        """Why keys are missing or unused, where their names do not show it."""
         self.lacks_tensors = self.finds_tensors = False
 
         self._by_key = False

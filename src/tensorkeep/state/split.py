@@ -81,7 +81,7 @@ def replaced_by(values: Iterable[Any]) -> set[int]:
     return {
         id(item.split.replaces)
         for value in values
-        for item in (value.values() if type(value) is dict else (value,))
+        for item in (value.values() if isinstance(value, dict) else (value,))
         if type(item) is Component and item.split.replaces is not None
     }
 

@@ -38,6 +38,7 @@ def check_fit(plan: Plan, path: str, *, strict: bool, may_match_nothing: bool = 
         advice = "Change the state to fit, name such keys in skip=, or restore with strict=False."
     elif not lines:
         return
+    lines += plan.hints
     listed = "".join(
         f"\n  {line}" for line in (*lines, *differences(plan.missing, plan.unused, plan.stored.keys.values()))
     )

@@ -136,6 +136,10 @@ class Walk:
             del self.ties[ties:]
         return self._keys.get(place, ""), place
 
+    def tensors(self) -> list[tuple[Any, str, Place]]:
+        """Each mutable tensor that has been met, with its key and its place."""
+        return [(place.target, key, place) for place, key in self._keys.items() if key]
+
     def postpone(self, work: Callable[[], None]) -> None:
         """Until every object has been visited."""
         self._postponed.append(work)

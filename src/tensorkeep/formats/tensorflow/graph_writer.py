@@ -14,6 +14,8 @@ from tensorkeep.source.dtypes import STRING
 from tensorkeep.source.entry import Entry, Tensor
 from tensorkeep.source.tree import Branch, Node, Tree, join, root_key
 
+_COUNTER = b"save_counter"
+
 
 class GraphWriter:
     """Making it adds the tree's tensors, and then the graph, to `contents`."""
@@ -31,7 +33,15 @@ class GraphWriter:
         for optimizer, state, key in self._optimizers:
             self._add_slots(optimizer, state, key)
         self._describe_pending()
+        self._add_empty_counter()
         contents.add(names.GRAPH_KEY, string_scalar(self._graph.SerializeToString()), names.GRAPH_KEY)
+
+    def _add_empty_counter(self) -> None:
+        """`Checkpoint.restore` wants a node for its counter, and `Checkpoint.read` no value there."""
+        edges = self._graph.nodes[0].edges
+        if all(edge.name != _COUNTER for edge in edges):
+            edges.add(node=len(self._graph.nodes), name=_COUNTER)
+            self._graph.nodes.add(has_values={"value": True})  # or it would not wait for the counter
 
     def _reach(self, node: Node, path: str, key: str, depth: int) -> int:
         """The node's number. `path` is TensorFlow's spelling, and `key` ours, for messages."""
@@ -66,6 +76,8 @@ class GraphWriter:
         taken = set()
         for name, child in branch.children.items():
             child_key = join(key, name)
+            if name in notes.get("untracked", ()):
+                continue
             if isinstance(child, Entry):
                 if child._is_placeholder or self._add_without_node(branch, name, child, child_key):
                     continue

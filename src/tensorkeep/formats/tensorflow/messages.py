@@ -40,7 +40,14 @@ _SCHEMA = {
     "Attribute": ["1 bytes name", "3 bytes key"],
     "Slot": ["1 int32 variable", "2 bytes name", "3 int32 node"],
     "Saver": ["1 bytes name", "2 bytes object_name"],
-    "Node": ["1 Edge* edges", "2 Attribute* attributes", "3 Slot* slots", "4 Saver saver"],
+    "Node": [
+        "1 Edge* edges",
+        "2 Attribute* attributes",
+        "3 Slot* slots",
+        "4 Saver saver",
+        "5 Flag has_values",
+    ],
+    "Flag": ["1 bool value"],
     "Graph": ["1 Node* nodes"],
 }
 

@@ -1,7 +1,61 @@
 """TensorFlow. This package is imported only once the program has imported tensorflow."""
 
-from tensorkeep.state.adapter import Adapter
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.trackable import data_structures
+
+from tensorkeep.frameworks.tensorflow import dtypes, generators, objects, optimizers, tensors, variables
+from tensorkeep.source.entry import Spec
+from tensorkeep.source.values import Symbol
+from tensorkeep.state.adapter import Adapter, Describe
+from tensorkeep.state.places import TensorPlace
+
+_DTYPE = "tensorflow:DType"
+_SHAPE = "tensorflow:TensorShape"
 
 
 class TensorflowAdapter(Adapter):
-    name = "tensorflow"
+    name = dtypes.FRAMEWORK
+
+    def describer(self, cls: type) -> Describe | None:
+        if issubclass(cls, tf.Variable | variables.ShardedVariable):
+            return variables.describe_variable
+        if issubclass(cls, tf.Tensor):
+            return tensors.describe_tensor
+        if issubclass(cls, tf.TensorSpec):
+            return tensors.describe_tensor_spec
+        if cls is data_structures._TupleWrapper:
+            return lambda wrapper, key, walk: walk.visit(wrapper.__wrapped__, key)
+        if not self.finds_trackables(cls):
+            return None
+        if issubclass(cls, tf.train.Checkpoint):
+            return partial(objects.describe_object, kind=objects.CheckpointPlace)
+        return optimizers.describe_optimizer if optimizers.is_optimizer(cls) else objects.describe_object
+
+    def finds_trackables(self, cls: type) -> bool:
+        # A module's list or dict that is put in a state by itself is an ordinary container.
+        others = (*objects.STATELESS, list, data_structures._DictWrapper)
+        return issubclass(cls, objects.Trackable) and not issubclass(cls, others)
+
+    def symbol(self, value: Any) -> Symbol | None:
+        if isinstance(value, tf.DType):
+            return Symbol(_DTYPE, value.name, value.name)
+        if isinstance(value, tf.TensorShape):
+            return Symbol(_SHAPE, str(value), None if value.rank is None else tuple(value))
+        return None
+
+    def revive(self, symbol: Symbol) -> Any:
+        if symbol.class_name == _DTYPE:
+            return tf.as_dtype(symbol.name)
+        return tf.TensorShape(symbol.plain) if symbol.class_name == _SHAPE else None
+
+    def new_tensor(self, spec: Spec, near: Any = None, on_host: bool = False) -> TensorPlace | None:
+        return tensors.new_tensor(spec, near, on_host)
+
+    def random_state(self) -> Any:
+        return generators.global_state()
+
+    def set_random_state(self, state: Any) -> None:
+        generators.set_global_state(state or {})
