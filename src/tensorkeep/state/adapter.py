@@ -35,6 +35,10 @@ class Adapter:
         """Whether the describer of this class also visits the children that its objects track."""
         return False
 
+    def overrules(self, cls: type) -> bool:
+        """Whether its objects are also modules of another framework, whose adapter must leave them alone."""
+        return False
+
     def symbol(self, value: Any) -> Symbol | None:
         """The stored form of one of the framework's constants, such as a dtype."""
         return None

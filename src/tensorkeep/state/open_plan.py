@@ -44,6 +44,7 @@ class OpenPlan(Plan):
         self._reached: list[str] = []
         self._open_edges: dict[str, Node] = {}
         self._first_keys: dict[str, str] = {}
+        self._waiting: set[str] = set()
 
     def commit(self) -> Callable[[], None]:
         """Enters what was given into the ledger, and returns how to make it pending again."""
@@ -114,6 +115,12 @@ class OpenPlan(Plan):
 
     def node_for(self, place: Any) -> Node | None:
         return self.taken.get(place) or self._settled.get(place)
+
+    def not_ready(self, key: str, reason: str) -> None:
+        if self.scope == "first" and not lies_in(key, self._waiting):
+            self._waiting.add(key)
+            self.surprises.append(f"{key or 'the state'!r}: {reason}. Then call run_restore_ops().")
+        self.finds_tensors = True
 
     def needs_whole_state(self) -> None:
         self.wants_whole_state = True

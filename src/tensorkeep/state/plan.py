@@ -43,6 +43,9 @@ class Plan:
     is_exacting = True
     """Whether it minds a `skip` that matches nothing, and an unknown saver that the state has no use for."""
 
+    is_warm = False
+    """Whether it starts a new run from another's values, rather than resuming one."""
+
     is_partial = False
     """Whether it sees only an excerpt of the state."""
 
@@ -197,6 +200,11 @@ class Plan:
 
     def mismatch(self, key: str, reason: str) -> None:
         self.mismatches.setdefault(key, reason)
+
+    def not_ready(self, key: str, reason: str) -> None:
+        """Says that the object at `key` has yet to make the tensors that are stored for it."""
+        if not lies_in(key, self.mismatches):
+            self.mismatch(key, reason)
 
     def postpone(self, order: int, work: Callable[[], None]) -> None:
         """For matching that depends on how other places have matched."""

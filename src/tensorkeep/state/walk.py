@@ -165,7 +165,8 @@ class Walk:
 
     def takes_over(self, obj: Any) -> bool:
         """Whether something other than its owner's adapter says how it is stored."""
-        return bool(registry.recipe_for(type(obj)) or (registry.SAVERS and registry.saver_for(obj)))
+        is_registered = registry.recipe_for(type(obj)) or (registry.SAVERS and registry.saver_for(obj))
+        return bool(is_registered) or any(adapter.overrules(type(obj)) for adapter in self.adapters)
 
     def note_class(self, cls: type) -> str:
         self.classes[class_name(cls)] = cls

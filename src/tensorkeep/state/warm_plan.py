@@ -21,6 +21,7 @@ class WarmPlan(Plan):
     """`skipped` are the keys that an earlier plan found not to fit, with the reasons."""
 
     is_exacting = False
+    is_warm = True
 
     def __init__(
         self, live: Walk, stored: Tree, skipped: dict[str, str], skip: Any, *, overlaps: bool

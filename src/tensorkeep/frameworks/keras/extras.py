@@ -1,0 +1,95 @@
+"""State that a layer keeps outside its variables, or derives from them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+
+LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
+
+
+class Extra:
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+
+class _Vocabulary(Extra):
+    def state_dict(self) -> dict[str, Any]:
+        layer = self.layer
+        tokens = layer.get_vocabulary() if layer.lookup_table.size() else []
+        state = {"vocabulary": [each.item() if isinstance(each, np.generic) else each for each in tokens]}
+        if tokens and layer.output_mode == "tf_idf":
+            state["idf_weights"] = layer.idf_weights_const.numpy()[: len(tokens)].tolist()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # A new table is not the one in functions that have been traced, so an equal one is kept.
+        if len(state["vocabulary"]) and state != self.state_dict():
+            self.layer.set_vocabulary(state["vocabulary"], state.get("idf_weights"))
+
+
+class _Bins(Extra):
+    def state_dict(self) -> dict[str, Any]:
+        bounds = self.layer.bin_boundaries
+        return {"bin_boundaries": None if bounds is None else [float(each) for each in bounds]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.layer.bin_boundaries = state["bin_boundaries"]
+
+
+class _OwnValues(Extra):
+    """What a layer's own `save_own_variables` gives beside its variables."""
+
+    def state_dict(self) -> dict[str, Any]:
+        given = own_store(self.layer).items()
+        return {name: as_array(value) for name, value in given if not isinstance(value, keras.Variable)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        reload(self.layer, state)
+
+
+def extras_of(layer: Any) -> dict[str, Extra]:
+    if isinstance(layer, LOOKUPS):
+        return {"adapted": _Vocabulary(layer)}
+    if isinstance(layer, keras.layers.Discretization) and layer.num_bins is not None:
+        return {"adapted": _Bins(layer)}
+    if _has_custom(layer, "save_own_variables") and (values := _OwnValues(layer)).state_dict():
+        return {"own_variables": values}
+    return {}
+
+
+def refresh(layer: Any) -> None:
+    """For a layer whose variables have been filled: renews what it derives from them."""
+    if _has_custom(layer, "load_own_variables"):
+        reload(layer, {})
+    elif isinstance(layer, keras.layers.Normalization):
+        layer.finalize_state()
+
+
+def needs_refresh(layer: Any) -> bool:
+    return isinstance(layer, keras.layers.Normalization) or _has_custom(layer, "load_own_variables")
+
+
+def own_store(layer: Any) -> dict[str, Any]:
+    """What the layer would write into a Keras file."""
+    store: dict[str, Any] = {}
+    if layer.built:
+        layer.save_own_variables(store)
+    return store
+
+
+def reload(layer: Any, values: dict[str, Any]) -> None:
+    layer.load_own_variables({name: as_array(value) for name, value in own_store(layer).items()} | values)
+
+
+def as_array(value: Any) -> Any:
+    is_tensor = isinstance(value, keras.Variable) or keras.ops.is_tensor(value)
+    return np.asarray(keras.ops.convert_to_numpy(value) if is_tensor else value)
+
+
+def _has_custom(layer: Any, method: str) -> bool:
+    """With LoRA those methods merge the factors into the kernel, and training could not go on as it was."""
+    is_keras = getattr(type(layer), method).__module__.startswith("keras.src.")
+    return not is_keras and not getattr(layer, "lora_enabled", False)

@@ -1,0 +1,55 @@
+"""A small run with dropout, batch norm and Adam. As a script, it is killed in its second epoch."""
+
+import os
+import signal
+import sys
+
+import keras
+import numpy as np
+
+import tensorkeep as tk
+from tensorkeep.integrations import KerasCallback
+
+X = np.random.default_rng(0).normal(size=(20, 3)).astype("float32")
+Y = np.stack([X.sum(1), X[:, 0] * X[:, 1]], 1)
+EPOCHS, BATCHES = 3, 5
+KILLED_AFTER = 8
+
+
+def network(seed=None, optimizer="adam", **options):
+    if seed is not None:
+        keras.utils.set_random_seed(seed)
+    layers = keras.layers
+    model = keras.Sequential(
+        [
+            keras.Input((3,)),
+            layers.Dense(4),
+            layers.Dropout(0.5),
+            layers.BatchNormalization(),
+            layers.Dense(2),
+        ]
+    )
+    if optimizer:
+        model.compile(optimizer, "mse", jit_compile=False, **options)
+    return model
+
+
+def fit(model, *callbacks, epochs=EPOCHS):
+    return model.fit(X, Y, batch_size=len(X) // BATCHES, epochs=epochs, callbacks=list(callbacks), verbose=0)
+
+
+class Killer(keras.callbacks.Callback):
+    def __init__(self, manager):
+        super().__init__()
+        self.manager, self.steps = manager, 0
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.steps += 1
+        if self.steps == KILLED_AFTER:
+            self.manager.wait()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    manager = tk.CheckpointManager(sys.argv[1], every_steps=7)
+    fit(network(seed=1), KerasCallback(manager), Killer(manager))
