@@ -31,7 +31,12 @@ class Placement(NamedTuple):
 
 
 def default_placement() -> Placement:
-    device = jax.config.jax_default_device
+    return _placement_on(jax.config.jax_default_device)
+
+
+@lru_cache
+def _placement_on(device: Any) -> Placement:
+    """`device` may also be the name of a platform, or `None`."""
     if not isinstance(device, jax.Device):
         device = jax.local_devices(backend=device)[0]
     return Placement(SingleDeviceSharding(device), False)
