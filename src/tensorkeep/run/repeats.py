@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import weakref
+from functools import lru_cache
 from typing import Any
 
 from tensorkeep.errors import warn
-from tensorkeep.source.entry import Tensor
+from tensorkeep.source.dtypes import DType, is_float
 from tensorkeep.source.tree import Tree
+from tensorkeep.state.places import TensorPlace
 
 _MOST_KEY_BYTES = 16  # a step count or a random key, which such a loop may well keep up to date
 
@@ -15,24 +17,32 @@ _MOST_KEY_BYTES = 16  # a step count or a random key, which such a loop may well
 class Repeats:
     def __init__(self) -> None:
         self._step: int | None = None
-        self._arrays: dict[str, Any] = {}
+        self._arrays: dict[str, weakref.ref[Any]] = {}
 
     def note(self, step: int, tree: Tree) -> None:
-        tensors: Any = [entry for entry in tree.keys if isinstance(entry, Tensor)]
-        fixed = [each for each in tensors if getattr(each, "is_immutable", False)]
-        # With variables in the state, arrays that stay the same are just constants.
-        if not fixed or any(
-            each.spec.traits.get("framework") != "numpy" for each in set(tensors) - set(fixed)
-        ):
-            self._arrays = {}
-            return
-        arrays = {tree.keys[each]: each.target for each in fixed if each.spec.nbytes > _MOST_KEY_BYTES}
-        arrays = arrays or {tree.keys[each]: each.target for each in fixed}
-        if step != self._step and all(
-            key in self._arrays and self._arrays[key]() is each for key, each in arrays.items()
-        ):
+        arrays = _telling_arrays(tree)
+        are_same = all(key in self._arrays and self._arrays[key]() is each for key, each in arrays.items())
+        if arrays and are_same and step != self._step:
             warn(
                 f"Step {step} is saved with the very same arrays as step {self._step}, such as "
                 f"{next(iter(arrays))!r}. Put the new tree into the state: state['train'] = train_step(...)."
             )
         self._step, self._arrays = step, {key: weakref.ref(each) for key, each in arrays.items()}
+
+
+def _telling_arrays(tree: Tree) -> dict[str, Any]:
+    """By key, those of which training has to replace at least one."""
+    tensors = {key: entry for entry, key in tree.keys.items() if isinstance(entry, TensorPlace)}
+    # Beside weights that change in place, they may all be constants. Generators have only integers.
+    if any(not each.is_immutable and _can_be_trained(each.dtype) for each in tensors.values()):
+        return {}
+    fixed = {key: each for key, each in tensors.items() if each.is_immutable}
+    telling = [
+        key for key, each in fixed.items() if _can_be_trained(each.dtype) or each.nbytes > _MOST_KEY_BYTES
+    ]
+    return {key: fixed[key].unboxed for key in telling or fixed}
+
+
+@lru_cache
+def _can_be_trained(dtype: DType) -> bool:
+    return is_float(dtype) or dtype.kind == "c"

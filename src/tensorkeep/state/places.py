@@ -185,7 +185,12 @@ class TensorPlace(Tensor, Place):
     """Whether it is trained, so that keeping only one of several ranks' different values would be a loss."""
 
     is_immutable = False
-    """Whether nothing can change its values, so that the same object always has the same ones."""
+    """Whether nothing can change the values of `unboxed`, so that the same object has the same ones."""
+
+    @property
+    def unboxed(self) -> Any:
+        """The framework's tensor, where the target is only a box for one."""
+        return self.target
 
     def match(self, stored: Node, key: str, plan: Plan) -> None:
         if isinstance(stored, Tensor):

@@ -150,11 +150,8 @@ class _OnSeveralDevices(ShardedPlace, _ArrayPlace):
 
     def windows(self, start: int = 0, stop: int | None = None) -> list[tuple[int, int]]:
         windows = super().windows(start, stop)
-        return (
-            windows
-            if devices.is_addressable(self.placement.sharding, self.dtype)
-            else devices.as_one(windows)
-        )
+        is_addressable = devices.is_addressable(self.placement.sharding, self.dtype)
+        return windows if is_addressable else devices.as_one(windows)
 
 
 class _Unplaceable(_OnOneDevice):

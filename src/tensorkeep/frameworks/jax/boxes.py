@@ -50,9 +50,8 @@ class _Box(Place):
         self.bookkeeping = inner.bookkeeping
 
     def match(self, stored: Node, key: str, plan: Plan) -> None:
-        is_boxed = isinstance(stored, Branch) and list(stored.children) == [
-            "value"
-        ]  # as Flax's files have it
+        # Flax's files have the box too.
+        is_boxed = isinstance(stored, Branch) and list(stored.children) == ["value"]
         if is_boxed and not isinstance(self.inner, Branch):
             stored = stored.children["value"]  # type: ignore[union-attr]
         if self.inner.closed:
@@ -82,7 +81,11 @@ class _BoxedTensor(_Box, TensorPlace):
     def __init__(self, target: Any, kind: BoxKind, inner: Any) -> None:
         super().__init__(target, kind, inner)
         self.spec = inner.spec
-        self.is_immutable = self.by_value
+        self.is_immutable = inner.is_immutable
+
+    @property
+    def unboxed(self) -> Any:
+        return self.inner.unboxed
 
     @property
     def nbytes(self) -> int:

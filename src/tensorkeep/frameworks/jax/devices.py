@@ -121,9 +121,8 @@ class OnDevice(Tensor):
 
     def _on_host(self) -> Array:
         array = self.array
-        if (
-            not self._is_addressable()
-        ):  # through a twin, or the array would keep the copy for as long as it lives
+        if not self._is_addressable():
+            # Through a twin, or the array would keep the copy for as long as it lives.
             array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
         return np.asarray(array, order="C")
 
