@@ -152,7 +152,7 @@ def test_verify_names_each_damaged_key(prefix):
 @pytest.mark.parametrize(
     ("boxes", "message"),
     [
-        ([[(0, 1)], [(2, 4)]], "leave a gap"),
+        ([[(0, 1)], [(2, 4)]], "gap"),
         ([[(0, 3)], [(2, 4)]], "overlap"),
         ([[(0, 2)], [(1, 3)]], "overlap"),
         ([[(0, 2)], [(0, 2)]], "overlap"),
@@ -161,7 +161,7 @@ def test_verify_names_each_damaged_key(prefix):
 )
 def test_slices_must_cover_each_element_once(prefix, boxes, message):
     made.write_sliced(prefix, np.arange(4), boxes)
-    with pytest.raises(tk.CorruptError, match=f"'w' {message}"):
+    with pytest.raises(tk.CorruptError, match=f"'w' .*{message}"):
         tk.open(prefix)
 
 

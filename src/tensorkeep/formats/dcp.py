@@ -6,9 +6,7 @@ from __future__ import annotations
 
 import io
 import itertools
-import math
 import re
-from collections import Counter
 from functools import cached_property
 from typing import Any
 
@@ -28,13 +26,14 @@ from tensorkeep.formats.torch import zipped
 from tensorkeep.formats.torch.constants import dtype_named, lengths_in
 from tensorkeep.formats.torch.storages import Traits, spec_of
 from tensorkeep.source.entry import Spec, Value
+from tensorkeep.source.layouts import fault_in_tiling
+from tensorkeep.source.regions import Region
 from tensorkeep.source.source import Source
 from tensorkeep.source.tree import Branch, Node, children_of
 
 FORMAT = "dcp"
 _METADATA = ".metadata"
 _METADATA_OF_RANK = re.compile(r"__\d+\.metadata")
-_MOST_CUT_AXES = 8
 _MOST_FIELDS = 100
 _RESAVE = "Load it with torch, and save that with tensorkeep"
 
@@ -222,25 +221,10 @@ def _tensor(files: Files, name: Any, fields: dict[str, Any], extents: dict[Any, 
 
 
 def _check_tiling(name: str, shape: Position, boxes: list[tuple[Position, Position]]) -> None:
-    """Boxes cover each element once exactly if their corners, with alternating signs, cancel the whole's."""
     if any(len(corner) != len(shape) or len(lengths) != len(shape) for corner, lengths in boxes):
         raise Damage(f"a chunk of {name!r:.200} has another number of axes")
-    if sum(math.prod(lengths) for _, lengths in boxes) < math.prod(shape):
-        raise Damage(f"the chunks of {name!r:.200} leave a gap")
-    cut = [
-        axis
-        for axis, length in enumerate(shape)
-        if any(corner[axis] or lengths[axis] != length for corner, lengths in boxes)
-    ]
-    if len(cut) > _MOST_CUT_AXES:
-        raise UnsupportedError(f"{name!r:.200} is cut along over {_MOST_CUT_AXES} axes, which is the limit")
-    signs: Counter[Position] = Counter()
-    for weight, (corner, lengths) in [(-1, ((0,) * len(shape), shape)), *((1, box) for box in boxes)]:
-        for ends in itertools.product((0, 1), repeat=len(cut)):
-            point = tuple(corner[axis] + end * lengths[axis] for axis, end in zip(cut, ends, strict=True))
-            signs[point] += weight * (-1) ** sum(ends)
-    if boxes and any(signs.values()):
-        raise Damage(f"the chunks of {name!r:.200} overlap, or reach outside it")
+    if fault := fault_in_tiling(shape, [Region(*box) for box in boxes]):
+        raise Damage(f"the chunks of {name!r:.200} do not make a whole: {fault}")
 
 
 def _nested(nodes: dict[str, Node], planner_data: Any, converter: Converter) -> Branch:

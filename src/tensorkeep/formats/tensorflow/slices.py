@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
-import os
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +10,8 @@ import numpy as np
 from tensorkeep.formats.kit.files import Damage
 from tensorkeep.formats.tensorflow.names import text
 from tensorkeep.source.dtypes import Array
+from tensorkeep.source.layouts import fault_in_tiling
+from tensorkeep.source.regions import Region
 
 Box = tuple[slice, ...]
 
@@ -50,16 +49,8 @@ def view_of(array: Array, box: Box) -> Array:
 def boxes_of(name: bytes, shape: tuple[int, ...], parts: Sequence[Any]) -> list[Box]:
     """Where each part goes. Raises unless every element is in exactly one."""
     boxes = [_box(name, shape, part) for part in parts]
-    if len(boxes) == 1 and shape_of(boxes[0]) == shape:
-        return boxes
-    if sum(math.prod(shape_of(box)) for box in boxes) < math.prod(shape):
-        raise Damage(f"the slices of {text(name)!r} leave a gap")
-    # Comparing all pairs would be slow. Instead every cut is moved to a random place: the volumes of an
-    # exact tiling still add up, and those of any other do so with a chance of about 2**-120.
-    moved = cache(lambda axis, position: int.from_bytes(os.urandom(16), "little"))
-    whole = tuple(slice(0, length) for length in shape)
-    if sum(_volume(box, moved) for box in boxes) != _volume(whole, moved):
-        raise Damage(f"the slices of {text(name)!r} overlap")
+    if fault := fault_in_tiling(shape, [Region.sliced(shape, box) for box in boxes]):
+        raise Damage(f"the slices of {text(name)!r} do not make a whole: {fault}")
     return boxes
 
 
@@ -73,10 +64,6 @@ def _box(name: bytes, shape: tuple[int, ...], part: Any) -> Box:
             raise Damage(f"a slice of {text(name)!r} reaches outside it")
         box.append(slice(start, stop))
     return tuple(box)
-
-
-def _volume(box: Box, moved: Callable[[int, int], int]) -> int:
-    return math.prod(moved(axis, part.stop) - moved(axis, part.start) for axis, part in enumerate(box))
 
 
 def join_strings(shape: tuple[int, ...], parts: Sequence[tuple[Box, list[bytes]]]) -> list[bytes]:
