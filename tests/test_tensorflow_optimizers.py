@@ -163,6 +163,15 @@ def test_flat_files_views_copies_and_mapped_saves(tmp_path, name):
     loaded = tk.load(tmp_path / "plain", like)
     assert [train(each) for each in (flat, mapped, loaded)] == [train(saved)] * 3
     assert train(like) == train(program(name))
+    with pytest.raises(tk.UnsupportedError, match="fresh optimizer"):
+        tk.load(tmp_path / "plain", like)
+
+
+def test_another_class_whose_variables_fit_is_reported(path, caplog):
+    train(saved := tf.train.Checkpoint(net=Net(), optimizer=new.Adam()))
+    tk.save(path, saved)
+    tk.restore(path, tf.train.Checkpoint(net=Net(), optimizer=new.Adamax()))
+    assert "'optimizer' was saved from Adam, and is now Adamax" in caplog.text
 
 
 def test_the_variables_of_a_fresh_optimizer_are_guessed_only_where_one_module_fits(tmp_path, caplog):

@@ -279,3 +279,17 @@ def test_random_state_has_the_seeds_of_eager_operations(path):
         tk.restore(path, tk.RandomState())
         assert tf.random.normal([3]).numpy().tolist() == expected
         tf.random.set_seed(seed)
+
+
+@pytest.mark.usefixtures("unseeded")
+def test_each_new_rank_gets_a_stream_of_its_own():
+    tf.random.set_global_generator(tf.random.Generator.from_seed(1))
+    tf.random.set_seed(3)
+    stored = {"tensorflow": tk.RandomState().state_dict()["tensorflow"]}
+
+    def draws(**rank):
+        tk.RandomState().load_state_dict(stored | rank)
+        return float(tf.random.get_global_generator().normal([])), float(tf.random.normal([]))
+
+    assert len({*draws(), *draws(derived_for_rank=1), *draws(derived_for_rank=2)}) == 6
+    assert draws(derived_for_rank=1) == draws(derived_for_rank=1)

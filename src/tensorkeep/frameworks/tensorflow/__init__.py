@@ -6,7 +6,15 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.trackable import data_structures
 
-from tensorkeep.frameworks.tensorflow import dtypes, generators, objects, optimizers, tensors, variables
+from tensorkeep.frameworks.tensorflow import (
+    dtypes,
+    generators,
+    layers,
+    objects,
+    optimizers,
+    tensors,
+    variables,
+)
 from tensorkeep.source.entry import Spec
 from tensorkeep.source.values import Symbol
 from tensorkeep.state.adapter import Adapter, Describe
@@ -32,7 +40,9 @@ class TensorflowAdapter(Adapter):
             return None
         if issubclass(cls, tf.train.Checkpoint):
             return partial(objects.describe_object, kind=objects.CheckpointPlace)
-        return optimizers.describe_optimizer if optimizers.is_optimizer(cls) else objects.describe_object
+        if optimizers.is_optimizer(cls):
+            return optimizers.describe_optimizer
+        return partial(objects.describe_object, kind=layers.kind_of_layer(cls) or objects.ObjectPlace)
 
     def finds_trackables(self, cls: type) -> bool:
         # A module's list or dict that is put in a state by itself is an ordinary container.
@@ -59,3 +69,6 @@ class TensorflowAdapter(Adapter):
 
     def set_random_state(self, state: Any) -> None:
         generators.set_global_state(state or {})
+
+    def seed_random_state(self, seed: int) -> None:
+        generators.seed_global_state(seed)

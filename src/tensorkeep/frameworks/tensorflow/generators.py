@@ -30,6 +30,13 @@ def set_global_state(state: dict[str, Any]) -> None:
         context.context()._rng.setstate(seeds["state"])
 
 
+def seed_global_state(seed: int) -> None:
+    require_eager("")
+    tf.random.get_global_generator().reset_from_seed(seed)
+    if _seeds_state():  # without a seed, its operations differ from those of other processes already
+        tf.random.set_seed(seed)
+
+
 def _generator_state() -> dict[str, Any] | None:
     generator = stateful_random_ops.global_generator
     if generator is None:

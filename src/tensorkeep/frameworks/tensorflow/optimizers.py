@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from tensorkeep.errors import first_few
+from tensorkeep.errors import UnsupportedError, first_few
 from tensorkeep.frameworks.tensorflow.objects import (
     MODULES,
     NOTE,
@@ -25,6 +25,7 @@ from tensorkeep.frameworks.tensorflow.rehearsal import Rehearsal
 from tensorkeep.frameworks.tensorflow.variables import unwrapped
 from tensorkeep.source.entry import Tensor
 from tensorkeep.source.tree import Branch, Node, Spellings, children_of, join
+from tensorkeep.source.values import class_name
 from tensorkeep.state.places import Place
 from tensorkeep.state.stateful import Order
 
@@ -68,6 +69,7 @@ class _Optimizer(ObjectPlace):
     def unfold(self, key: str, walk: Walk) -> None:
         super().unfold(key, walk)
         self.is_hollow = False
+        self.notes["class"] = class_name(type(self.target))
         walk.postpone(partial(self._add_state, key, walk))
 
     def _add_state(self, key: str, walk: Walk) -> None:
@@ -82,6 +84,21 @@ class _Optimizer(ObjectPlace):
             plan.needs_whole_state()
         else:
             plan.postpone(Order.OPTIMIZER, partial(self._match, stored, key, plan))
+            self._compare_classes(stored, key, plan)
+
+    def _compare_classes(self, stored: Node, key: str, plan: Plan) -> None:
+        """Adam's variables fit Adamax, though they mean something else there."""
+        noted = stored.notes.get("class", "") if isinstance(stored, Branch) else ""
+        saved, ours = str(noted).rpartition(":")[2], type(self.target).__qualname__
+        if saved and saved != ours:
+            plan.surprises.append(f"{key or 'The optimizer'!r} was saved from {saved}, and is now {ours}.")
+
+    def check_copy(self) -> None:
+        if getattr(self.target, "_index_dict", None) or getattr(self.target, "_slots", None):
+            raise UnsupportedError(
+                f"`like` has a built {type(self.target).__name__}, whose copy would still train the original "
+                "variables. Give it a fresh optimizer, or use restore()."
+            )
 
     def _understudy(self, rehearsal: Rehearsal, key: str, plan: Plan) -> Any:
         """The place that this one would be, once the optimizer is built."""
