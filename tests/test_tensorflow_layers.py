@@ -75,3 +75,11 @@ def test_a_vocabulary_that_is_replaced_is_reported(path):
     with pytest.warns(UserWarning, match="another vocabulary"):
         tk.restore(path, other)
     assert outputs(other, [1, 2, 3]) == [7, 5, 9]
+
+
+def test_a_copy_keeps_its_mixed_precision(path):
+    saved, like = (keras.layers.Dense(2, dtype="mixed_bfloat16") for _ in range(2))
+    saved.build(ROWS.shape)
+    like.build(ROWS.shape)
+    tk.save(path, saved)
+    assert outputs(tk.load(path, like), ROWS) == outputs(saved, ROWS) != outputs(like, ROWS)

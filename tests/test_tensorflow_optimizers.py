@@ -263,3 +263,28 @@ def test_an_unbuilt_model_fails_or_waits(path):
     status.run_restore_ops().assert_consumed()
     for each in (fresh, tk.load(path, like=fresh)):
         assert each(inputs).numpy().tolist() == saved(inputs).numpy().tolist()
+
+
+@pytest.mark.parametrize("name", ["rmsprop", "legacy adam"])
+@pytest.mark.parametrize("is_built", [False, True])
+def test_the_slots_of_a_sharded_variable_restore_on_other_shards(transport, name, is_built, request):
+    is_read_by_tensorflow = request.node.callspec.id.startswith(("exported", "converted"))
+    if is_read_by_tensorflow and name == "legacy adam":
+        pytest.skip("TensorFlow's assertion fails here even on its own file")
+
+    def sharded(count):
+        parts = enumerate(tf.split(tf.range(6.0), count))
+        shards = [tf.Variable(part, name=f"table/part_{number}") for number, part in parts]
+        table = tf.__internal__.distribute.ShardedVariable(shards)
+        return tf.train.Checkpoint(table=table, optimizer=OPTIMIZERS[name]())
+
+    def step(root):
+        root.optimizer.apply_gradients([(each * each, each) for each in root.table.variables])
+        return tf.concat(root.table.variables, 0).numpy().tolist()
+
+    step(saved := sharded(2))
+    fresh = sharded(3)
+    if is_built or is_read_by_tensorflow:
+        step(fresh)
+    transport(saved, fresh)
+    assert step(fresh) == step(saved)

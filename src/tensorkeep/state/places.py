@@ -90,6 +90,10 @@ class Place:
         is_flat = self.target is not None and "flat" in stored.notes
         return is_pickled_member or (self.plain and (is_flat or _is_numbered(stored, self.target)))
 
+    def identity(self) -> tuple[Any, str | None]:
+        """What a later walk knows the target by: itself, or another object and a path in that."""
+        return self.target, None
+
     def check_copy(self) -> None:
         """Raises if a deep copy of the target would not be independent of it."""
 

@@ -90,7 +90,7 @@ class Spots:
     def _itself(self, place: Place) -> list[Spot]:
         if place.closed or not (place.keeps_identity or isinstance(place.target, dict | list | set)):
             return []
-        return [(place.target, None), *self._twins.get(place, ())]
+        return [place.identity(), *self._twins.get(place, ())]
 
 
 def receipts_of(plan: Plan, spots_of: Callable[[Place], list[Spot]]) -> Iterator[tuple[Spot, Receipt]]:

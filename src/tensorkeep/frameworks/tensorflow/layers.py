@@ -11,10 +11,10 @@ import tensorflow as tf
 from tensorkeep.errors import warn
 from tensorkeep.frameworks.tensorflow.dtypes import spec_of
 from tensorkeep.frameworks.tensorflow.objects import ObjectPlace
-from tensorkeep.frameworks.tensorflow.tensors import Constant
+from tensorkeep.frameworks.tensorflow.tensors import Constant, Values
+from tensorkeep.frameworks.tensorflow.variables import unwrapped
 from tensorkeep.source.entry import Spec, Tensor
 from tensorkeep.source.tree import Node, edges, join
-from tensorkeep.state.places import TensorPlace
 from tensorkeep.state.stateful import Order
 
 if TYPE_CHECKING:
@@ -42,15 +42,21 @@ class LayerPlace(ObjectPlace):
     def match(self, stored: Node, key: str, plan: Plan) -> None:
         for name in self._hidden:
             for hidden_key, place in edges(self.children[name], join(key, name)):
-                if isinstance(place, TensorPlace):
+                if isinstance(place, Values):
                     place.bookkeeping = True  # TensorFlow's own files lack it
                     plan.postpone(Order.TENSOR, partial(_report_if_absent, place, hidden_key, plan))
         super().match(stored, key, plan)
 
     def finish(self, builder: Builder) -> None:
         super().finish(builder)
-        if any(isinstance(child, Tensor) and child in builder.plan.taken for child in self.children.values()):
+        if any(isinstance(child, Values) and child in builder.plan.taken for child in self.children.values()):
             builder.later(Order.OBJECT, self, partial(self._refresh, builder))
+
+    def copy_into(self, copies: dict[int, Any]) -> None:
+        super().copy_into(copies)
+        for wrapper in self.tracked().values():  # a deep copy would lose its mixed precision
+            if (variable := unwrapped(wrapper)) is not wrapper and id(variable) in copies:
+                copies.setdefault(id(wrapper), type(wrapper)(copies[id(variable)]))
 
     def _refresh(self, builder: Builder) -> None:
         """A layer such as `Normalization` computes with copies of its variables."""
@@ -59,7 +65,7 @@ class LayerPlace(ObjectPlace):
             self.target.finalize_state()
 
 
-def _report_if_absent(place: TensorPlace, key: str, plan: Plan) -> None:
+def _report_if_absent(place: Values, key: str, plan: Plan) -> None:
     if plan.node_for(place) is None and not plan.is_spent(place, key) and not plan.skip.covers(key, place):
         plan.surprises.append(f"{key} is not in the checkpoint, and keeps its value.")
 

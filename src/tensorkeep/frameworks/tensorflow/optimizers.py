@@ -22,7 +22,7 @@ from tensorkeep.frameworks.tensorflow.objects import (
     describe_object,
 )
 from tensorkeep.frameworks.tensorflow.rehearsal import Rehearsal
-from tensorkeep.frameworks.tensorflow.variables import unwrapped
+from tensorkeep.frameworks.tensorflow.variables import ShardedVariable, shards_of, unwrapped
 from tensorkeep.source.entry import Tensor
 from tensorkeep.source.tree import Branch, Node, Spellings, children_of, join
 from tensorkeep.source.values import class_name
@@ -109,7 +109,7 @@ class _Optimizer(ObjectPlace):
         return twin
 
     def _offer(self, place: Any, stored: Node | None, key: str, plan: Plan) -> None:
-        is_new = self._rehearsal is not None and id(place.target) in self._rehearsal.made
+        is_new = self._rehearsal is not None and self._rehearsal.has_made(place.target)
         if is_new and plan.is_spent(place, key):
             plan.pass_over(place, key)
         else:
@@ -124,7 +124,7 @@ class _Optimizer(ObjectPlace):
     def finish(self, builder: Builder) -> None:
         super().finish(builder)
         rehearsal = self._rehearsal
-        if rehearsal and any(id(place.target) in rehearsal.made for _, place in builder.plan.fills):
+        if rehearsal and any(rehearsal.has_made(place.target) for _, place in builder.plan.fills):
             builder.later(Order.OPTIMIZER, self, rehearsal.perform)
 
 
@@ -145,12 +145,22 @@ class _SlotOptimizer(_Optimizer):
         """By parameter's id, and then by name."""
         slots: dict[str, dict[str, Any]] = self.target._slots
         if not isinstance(self.target, tf.compat.v1.train.Optimizer):
-            return slots
+            return self._with_shards_joined(slots)
         by_parameter: dict[str, dict[str, Any]] = {}
         for name, variables in slots.items():
             for parameter, slot in variables.items():
                 by_parameter.setdefault(parameter, {})[name] = slot
         return by_parameter
+
+    def _with_shards_joined(self, slots: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """A sharded parameter stands in for its own slots, which the optimizer keeps by shard."""
+        joined = dict(slots)
+        for parameter, by_name in slots.items():
+            if isinstance(whole := next(iter(by_name.values()), None), ShardedVariable):
+                joined[parameter] = {name: self.target.get_slot(whole, name) for name in by_name}
+                for shard in whole.variables:
+                    del joined[shard._unique_id]
+        return joined
 
     def _add_state(self, key: str, walk: Walk) -> None:
         keys = _Parameters(walk).keys
@@ -310,7 +320,8 @@ class _ListOptimizer(_Optimizer):
         if noted:
             found = [parameters.find(name) for name in dict.fromkeys(noted) if name is not None]
             return None if any(each is None for each in found) else rehearse(found)
-        loose = [variable for variable, _, _ in parameters.tensors if getattr(variable, "trainable", False)]
+        shards = (shard for variable, _, _ in parameters.tensors for shard in shards_of(variable))
+        loose = [each for each in shards if getattr(each, "trainable", False)]
         for candidates in ([_trainable_variables(module) for module in modules], [loose]):
             if fitting := self._fitting(candidates, rehearse, key, plan):
                 return self._only(fitting, key, plan)

@@ -8,6 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tensorkeep.frameworks.tensorflow.variables import shards_of
+
 
 class Rehearsal:
     """Builds a twin, whose new variables a plan can check and fill. The optimizer gets those very ones."""
@@ -17,20 +19,22 @@ class Rehearsal:
     ) -> None:
         self.twin = object.__new__(type(optimizer))
         vars(self.twin).update(_with_new_containers(vars(optimizer)))
-        self.made: dict[int, Any] = {}
-        """By `id`, the new variables."""
+        self._made: dict[int, Any] = {}
         self._optimizer = optimizer
         self._build = build
-        self.parameters = parameters
+        self.parameters = [shard for each in parameters for shard in shards_of(each)]
         self._run(self.twin, self._record)
 
+    def has_made(self, variable: Any) -> bool:
+        return id(shards_of(variable)[0]) in self._made
+
     def perform(self) -> None:
-        waiting = iter(self.made.values())
+        waiting = iter(self._made.values())
         self._run(self._optimizer, lambda make, **options: next(waiting))
 
     def _record(self, make: Callable[..., Any], **options: Any) -> Any:
         variable = make(**options)
-        return self.made.setdefault(id(variable), variable)
+        return self._made.setdefault(id(variable), variable)
 
     def _run(self, optimizer: Any, creator: Callable[..., Any]) -> None:
         strategies = (getattr(each, "distribute_strategy", None) for each in self.parameters)

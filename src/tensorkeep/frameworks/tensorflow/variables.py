@@ -122,6 +122,9 @@ class _Partitioned(VariablePlace):
     def _trainable(self) -> bool:
         return bool(self.target.variables[0].trainable)
 
+    def identity(self) -> tuple[Any, str | None]:
+        return self.target.variables[0], "whole"  # an optimizer joins its slots anew when it is asked
+
     def _read(self) -> Any:
         return tf.concat([part.read_value() for part in self.target.variables], 0)
 
@@ -148,6 +151,10 @@ class _Wrapped(VariablePlace):
 def unwrapped(variable: Any) -> Any:
     """Under mixed precision, tf-keras has a wrapper that reads as another dtype."""
     return variable._variable if hasattr(type(variable), "true_dtype") else variable
+
+
+def shards_of(variable: Any) -> list[Any]:
+    return list(variable.variables) if isinstance(variable, ShardedVariable) else [variable]
 
 
 def describe_variable(variable: Any, key: str, walk: Walk) -> Place:
