@@ -225,6 +225,16 @@ def case_a_sharded_nnx_model_restores_into_its_shapes_on_another_mesh(path):
         assert_placed(back.kernel.get_value(), kernel, on(2, 2, "x", "y"))
 
 
+def case_an_unreduced_array_is_refused_with_its_key(path):
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        left, right = jax.device_put(VALUES, jax.P(None, "x")), jax.device_put(VALUES.T, jax.P("x"))
+        state = {"sum": jax.numpy.dot(left, right, out_sharding=jax.P(unreduced={"x"}))}
+        tk.save(path, {"sum": jax.reshard(state["sum"], jax.P())})
+        for call in (tk.save, tk.restore):
+            with pytest.raises(tk.UnsupportedError, match=r"'sum'.*unreduced"):
+                call(path, state)
+
+
 CASES = {name.removeprefix("case_"): case for name, case in globals().items() if name.startswith("case_")}
 
 

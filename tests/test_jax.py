@@ -237,6 +237,16 @@ def test_jax_takes_over_the_memory_that_was_read_into(path, monkeypatch):
     assert restored(path, jnp.zeros(1000)).unsafe_buffer_pointer() == buffers[0].ctypes.data
 
 
+@pytest.mark.usefixtures("either_upload")
+def test_a_guard_against_implicit_transfers_lets_a_save_and_a_restore_pass(path):
+    tree = [array(1, 2), array(3, dtype=ml_dtypes.int4), jnp.asarray(1.5), jax.random.key(4)]
+    shapes = shapes_of(tree)
+    with jax.transfer_guard("disallow"):
+        tk.save(path, tree)
+        loaded = tk.load(path, like=shapes)
+    assert_same_tree(loaded, tree)
+
+
 def test_damage_leaves_the_arrays_as_they_were(path):
     tk.save(path, {"a": array(1), "b": array(2)})
     flip_bit(data_files(path)[0])
@@ -387,6 +397,14 @@ def test_a_leaf_that_cannot_be_stored_raises_with_its_key(path):
         tk.save(path, {"x": Pair(array(1), object())})
     with pytest.raises(tk.UnsupportedError, match="'f'"):  # outside a node, a function is a mistake
         tk.save(path, {"w": array(1), "f": abs})
+
+
+def test_a_callable_proxy_for_an_array_is_not_passed_over_as_a_function(path):
+    class Proxy:
+        __call__ = __jax_array__ = lambda self: array(1)
+
+    with pytest.raises(tk.UnsupportedError, match="'x/weights'"):
+        tk.save(path, {"x": Layer(Proxy())})
 
 
 def test_a_callable_leaf_that_holds_arrays_is_warned_of(path):

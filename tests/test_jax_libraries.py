@@ -205,6 +205,22 @@ def test_an_nnx_module_is_filled_in_place_and_keeps_its_ties(path, format):
     assert_same_tree(nnx.state(net), nnx.state(Net(1)))
 
 
+@pytest.mark.parametrize("mode", ["hijax", "ref"])
+def test_nnx_variables_that_jax_itself_mutates(path, mode):
+    def build(seed):
+        return nnx.with_vars(nnx.Linear(2, 3, rngs=nnx.Rngs(seed)), **{mode: True})
+
+    tk.save(path, saved := build(0))
+    assert sorted(keys_of(path)) == ["bias", "kernel"]
+    model = build(1)
+    kernel, initial = model.kernel, bits(model.kernel[...])
+    loaded = tk.load(path, like=model)
+    assert (type(loaded.kernel), bits(kernel[...])) == (type(kernel), initial)
+    tk.restore(path, model)
+    assert model.kernel is kernel
+    assert bits(kernel[...]) == bits(loaded.kernel[...]) == bits(saved.kernel[...]) != initial
+
+
 def test_a_bare_array_in_an_nnx_module_is_rebound(path):
     def build(value):
         return nnx.Dict(table=full(1, value), tables=nnx.List([full(1, value), nnx.relu]))

@@ -23,6 +23,8 @@ class JaxAdapter(Adapter):
         # NNX's objects are pytrees too, but to rebuild them as such would untie what they share.
         if _is_a(cls, "flax.nnx", "Variable"):
             return boxes.VARIABLE.describe
+        if _is_a(cls, "flax.nnx.variablelib", "HijaxVariable"):
+            return boxes.HIJAX_VARIABLE.describe
         if _is_a(cls, "flax.nnx", "Pytree"):
             return nnx.describe_object
         if not pytrees.is_custom_node(cls):

@@ -177,6 +177,8 @@ def describe_array(array: Any, key: str, walk: Walk) -> TensorPlace:
             "it has been deleted, as happens to an argument that is donated. Put what the training step "
             "returns into the state."
         )
+    if devices.is_unreduced(array.sharding):
+        raise CannotStore("its devices hold parts of a sum that is unreduced. Reduce it with jax.reshard().")
     spec = dtypes.spec_of(
         array.dtype, array.shape, array.aval.weak_type if not is_abstract else array.weak_type
     )

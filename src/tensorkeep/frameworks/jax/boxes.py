@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -151,6 +152,15 @@ _ANNOTATED = BoxKind(lambda box: next(iter(pytrees.flatten(box)[0].values())), _
 VARIABLE = BoxKind(
     operator.methodcaller("get_raw_value"), _refilled, lambda variable, value: variable.set_raw_value(value)
 )
+
+
+def _hijax_like(variable: Any, value: Any) -> Any:
+    nnx = sys.modules["flax.nnx"]
+    return nnx.with_vars(_refilled(nnx.with_vars(variable, hijax=False), value), hijax=True)
+
+
+HIJAX_VARIABLE = VARIABLE._replace(like=_hijax_like)
+"""What NNX makes under `var_defaults(hijax=True)`. It is no pytree, and no subclass of `Variable`."""
 
 REF = BoxKind(
     lambda ref: ref[...], lambda _, value: jax.new_ref(value), lambda ref, value: ref.__setitem__(..., value)

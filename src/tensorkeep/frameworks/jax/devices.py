@@ -59,6 +59,10 @@ def placement_of(shape: jax.ShapeDtypeStruct) -> Placement:
     return Placement(sharding, True)
 
 
+def is_unreduced(sharding: Any) -> bool:
+    return isinstance(sharding, NamedSharding) and bool(getattr(sharding.spec, "unreduced", None))
+
+
 @lru_cache(maxsize=4096)
 def regions_of(sharding: Any, shape: tuple[int, ...]) -> Mapping[Any, Region]:
     """What each device of this process holds."""
@@ -76,6 +80,13 @@ def upload(
     parts: Sequence[Array], shape: tuple[int, ...], dtype: DType, placement: Placement, is_weak: bool
 ) -> Any:
     """One array of the parts, which are in the order of `regions_of`."""
+    with jax.transfer_guard_host_to_device("allow"):  # the guard is for transfers that nobody asked for
+        return _upload(parts, shape, dtype, placement, is_weak)
+
+
+def _upload(
+    parts: Sequence[Array], shape: tuple[int, ...], dtype: DType, placement: Placement, is_weak: bool
+) -> Any:
     sharding, is_committed = placement
     devices = list(regions_of(sharding, shape))
     if batched_device_put is not None and parts:
@@ -121,10 +132,12 @@ class OnDevice(Tensor):
 
     def _on_host(self) -> Array:
         array = self.array
-        if not self._is_addressable():
-            # Through a twin, or the array would keep the copy for as long as it lives.
-            array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
-        return np.asarray(array, order="C")
+        if self._is_addressable():
+            return np.asarray(array, order="C")
+        # Through a twin, or the array would keep the copy for as long as it lives.
+        twin = jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
+        with jax.transfer_guard_device_to_host("allow"):
+            return np.asarray(twin, order="C")
 
     def memory(self) -> memoryview | None:
         return bytes_of(self._on_host()) if self._is_addressable() else None

@@ -185,12 +185,19 @@ def _functions_in(value: Any, key: str, walk: Walk) -> list[Any]:
         seen.add(id(item))
         if (items := items_of(item)) is not None:
             waiting += items
-        elif callable(item) or type(item).__module__.startswith("equinox."):  # such as its mark for a tie
+        elif _is_function(item):
             functions.append(item)
             walk.left_out.add(id(item))
             if walk.saving:
                 walk.postpone(partial(warn_of_hidden_state, item, key, walk))
     return functions
+
+
+def _is_function(item: Any) -> bool:
+    """A proxy for an array may well be callable. Equinox's mark for a tie is not, but is no state either."""
+    cls = type(item)
+    is_array = hasattr(cls, "__jax_array__") or hasattr(cls, "__array__")
+    return not is_array and (callable(item) or cls.__module__.startswith("equinox."))
 
 
 def _can_be_assigned(node: Any, children: dict[Any, Any]) -> bool:
