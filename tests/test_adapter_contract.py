@@ -285,7 +285,7 @@ def test_on_another_backend(backend, tmp_path):
     options = [
         "-q",
         "-k",
-        "keras and not process",
+        "keras and not process and not backend",
         "-p",
         "no:cacheprovider",
         "--basetemp",

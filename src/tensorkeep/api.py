@@ -169,9 +169,11 @@ def load(
     source = with_options(source, storage_options)
     with _accord("load()", source, like, None, distributed, timeout) as accord, wanted(progress):
         if like is not None:
-            plan = _match(accord, blank_copy(like, active_adapters()), None)
+            blank = blank_copy(like, active_adapters())
+            plan = _match(accord, blank, None)
             accord.go_ahead(plan)
-            return carry_out(Builder(plan, in_place=False), accord.source)
+            result = carry_out(Builder(plan, in_place=False), accord.source)
+            return blank if result is plan.live.root.target else result  # which may be only what it wraps
         try:
             importlib.import_module(framework)
         except ImportError as error:
