@@ -65,6 +65,7 @@ def test_names(folder, root):
     assert [folder.has(name) for name in ("a", "ab", "abc", odd)] == [True, True, False, True]
     assert (folder.read(odd), folder.read("empty"), inner.name) == (b"2", b"", "ab")
     assert folder.holders_of("c", ["a", "ab", "z"]) == folder.holders_of("c", ["ab"]) == {"ab"}
+    assert folder.contents(["a", "ab", "z"]) == {"a": [], "ab": ["c"], "z": []}
     parent, name = locate_parent(f"{root}/ab/")
     assert (parent.path, name) == (folder.path, "ab")
     with pytest.raises(NotADirectoryError):

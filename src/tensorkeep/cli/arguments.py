@@ -26,7 +26,8 @@ class _View(argparse.Action):
 def parser() -> argparse.ArgumentParser:
     top = _Parser(
         prog="tensorkeep",
-        description="Looks into, compares, checks and converts checkpoints of any format.",
+        description="Looks into, compares, checks, converts and copies checkpoints of any format. "
+        "A path may be an s3://, gs:// or az:// URL.",
         epilog="The exit status is 0 for success, 1 for a difference or damage, and 2 for a wrong call or an "
         "unreadable path.",
     )
@@ -103,6 +104,22 @@ def parser() -> argparse.ArgumentParser:
     average.add_argument("--weights", type=float, nargs="+", metavar="W", help="one for each checkpoint")
     _add_output(average)
 
+    text = "Copy a checkpoint or a run between disks and buckets, checking it on the way."
+    copy = command("copy", "copy:copy", text, "SRC", "DST", has_step=False)
+    copy.add_argument(
+        "--step", type=_step, help="only this one of a run, a number or `best`, as a checkpoint"
+    )
+    copy.add_argument("--overwrite", action="store_true", help="go ahead though DST seems to be another run")
+    copy.add_argument("--recheck", action="store_true", help="read in full what DST has already")
+    for side in ("src", "dst"):
+        copy.add_argument(
+            f"--{side}-option",
+            type=_option,
+            action="append",
+            metavar="NAME=VALUE",
+            help=f"one of the storage_options for {side.upper()}, such as endpoint or profile",
+        )
+
     text = "Delete what no rule keeps, abandoned and damaged steps, and the remains of killed saves."
     prune = command("prune", "prune:prune", text, "PATH", has_step=False)
     prune.add_argument("--yes", action="store_true", help="delete them; otherwise they are only listed")
@@ -132,6 +149,13 @@ def _best(text: str) -> Best:
     match = re.fullmatch(r"(.*?)(?::(\d+))?(?::(min|max))?", text, re.DOTALL)
     assert match
     return Best(match[1], int(match[2] or 1), match[3] or "min")
+
+
+def _option(text: str) -> tuple[str, str | float]:
+    name, is_given, value = text.partition("=")
+    if not is_given:
+        raise argparse.ArgumentTypeError("it must be NAME=VALUE")
+    return name, float(value) if name == "retry_seconds" else value
 
 
 def _tolerance(text: str) -> float:

@@ -32,7 +32,7 @@ _OPTIONS = {
 Writer = Callable[[Tree], object]
 
 
-def _own_checkpoints(folder: Folder, step: int | str | None = None) -> list[Folder]:
+def own_checkpoints(folder: Folder, step: int | str | None = None) -> list[Folder]:
     """Ours at a path, or those of the run there in ascending order, or the one of `step`. Else none."""
     try:
         present = folder.names()
@@ -63,12 +63,12 @@ def _has_our_manifest(folder: Folder) -> bool:
 
 def open_source(path: PathLike, step: int | str | None = None) -> Source:
     folder = locate(path)
-    while found := _own_checkpoints(folder, step):
+    while found := own_checkpoints(folder, step):
         try:
             return open_checkpoint(found[-1])
         except NotFoundError:
             # A trainer's retention may remove the latest step between the listing and the opening.
-            if [each.path for each in _own_checkpoints(folder, step)[-1:]] == [found[-1].path]:
+            if [each.path for each in own_checkpoints(folder, step)[-1:]] == [found[-1].path]:
                 raise
     from tensorkeep.formats import registry
 
@@ -85,7 +85,7 @@ def verify_source(source: Source) -> None:
 
 def verify_all(path: PathLike) -> None:
     folder = locate(path)
-    checkpoints = _own_checkpoints(folder)
+    checkpoints = own_checkpoints(folder)
     damage = []
     if not checkpoints:
         from tensorkeep.formats.listing import steps_of

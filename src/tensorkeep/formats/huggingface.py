@@ -109,6 +109,10 @@ class _Folder(Files):
             self.unchecked = self.unchecked or source._store.unchecked
         return self._parts[str(at)]
 
+    def locations(self) -> list[Location]:
+        parts: list[Any] = [source._store for source in self._parts.values()]
+        return [*super().locations(), *(at for part in parts for at in part.locations())]
+
 
 def read(at: Location, step: int | None) -> Source:
     files, first = _Folder(at), _entry_point(at)

@@ -268,6 +268,8 @@ def freeze(value: Any, adapters: Sequence[Adapter], name_class: Callable[[type],
     for adapter in adapters:
         if symbol := adapter.symbol(value):
             return symbol
+    if hasattr(cls, "_tensorkeep_is_text"):
+        return str(value)
     if isinstance(value, tuple) and hasattr(cls, "_fields"):
         return Symbol(name_class(cls), str(tuple(value)), freeze(tuple(value), adapters, name_class))
     raise CannotStore(

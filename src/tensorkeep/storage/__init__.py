@@ -65,4 +65,5 @@ def _local_path(path: PathLike) -> str:
     text = os.fsdecode(path)
     if not text:
         raise ValueError("The path is empty. Name a folder, or '.' for the current one.")
+    urls.refuse_mangled(text)
     return os.path.expanduser(text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -108,6 +108,14 @@ class Folder(ABC):
     def holders_of(self, name: str, children: Collection[str]) -> set[str]:
         """Those of the children that have a file of that name."""
         return {child for child in children if self.child(child).has(name)}
+
+    def contents(self, children: Collection[str]) -> dict[str, list[str]]:
+        """The names in each of the children. One that is no folder has none."""
+        found: dict[str, list[str]] = {child: [] for child in children}
+        for child in children:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                found[child] = self.child(child).names()
+        return found
 
     def exists(self) -> bool:
         return self.has(".")

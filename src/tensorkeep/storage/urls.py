@@ -13,6 +13,9 @@ SCHEMES = ("s3", "gs", "az")
 
 # pathlib makes one slash of the two, and that must not become a local folder named "s3:".
 _SCHEME = re.compile(rf"([a-z][a-z0-9+.-]+)://|({'|'.join(SCHEMES)}):/", re.IGNORECASE)
+_MANGLED = re.compile(
+    rf"(?:^|[/\\])\s*({'|'.join(SCHEMES)}|s3a|gcs|abfss?|azure|hdfs|https?|file):(?=[/\\]|$)", re.IGNORECASE
+)
 _BUCKET = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
 _SIGNED = re.compile(r"\?.*\b(sig|signature|credential|token|key|secret)\w*=", re.IGNORECASE)
 
@@ -21,6 +24,7 @@ class Url(str):
     """`scheme://bucket/key`. It remembers its options, but neither prints nor pickles them."""
 
     options: Mapping[str, Any]
+    _tensorkeep_is_text = True  # a state may hold it, and stores only the text
 
     def __new__(cls, text: str, options: Mapping[str, Any]) -> Url:
         url = super().__new__(cls, text)
@@ -75,3 +79,12 @@ def as_url(path: object) -> Url | None:
     if ".." in steps or not key.isprintable():
         raise ValueError(f"{match.string!r} has '..' or a control character, which no object's name may.")
     return Url("/".join([f"{scheme}://{bucket}", *steps]), {})
+
+
+def refuse_mangled(path: str) -> None:
+    """A run that was meant for a bucket must not end up on a disk that vanishes with its machine."""
+    if (match := _MANGLED.search(path)) and not os.path.isdir(path[: match.end()]):
+        raise ValueError(
+            f"The path that begins {path[: match.end()]!r} looks like a URL that has been treated as a local "
+            "path, as by abspath() or join(). Pass s3://, gs:// or az:// URLs as they are."
+        )

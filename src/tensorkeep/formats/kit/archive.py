@@ -69,6 +69,8 @@ class Archive:
             with zipfile.ZipFile(_Directory(file.read_into, file.size)) as archive:
                 infos = archive.infolist()
         except (zipfile.BadZipFile, NotImplementedError) as error:
+            if isinstance(error.__context__, OSError):  # zipfile takes a failed read for a bad file
+                raise error.__context__ from None
             raise Damage(
                 f"{file.name} begins as a zip file, but its directory is cut off or unreadable ({error})"
             ) from None

@@ -38,7 +38,7 @@ class File:
     """An open file whose reads are checked against its size before anything is allocated."""
 
     def __init__(self, at: Location, reader: FileReader) -> None:
-        self._at = at
+        self.at = at
         self.name = at.name
         self.size = reader.size
         self._reader = reader
@@ -47,7 +47,7 @@ class File:
         """From now on it is open only while it is being read."""
         if not self._reader.is_remote:  # which holds nothing open
             self._reader.close()
-            self._reader = _Reopening(self._at, self._reader)
+            self._reader = _Reopening(self.at, self._reader)
 
     def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
         self._reader.expect(ranges)
@@ -146,6 +146,10 @@ class Files(Store):
         if len(LFS_POINTER) < file.size < 1024 and file.read(0, len(LFS_POINTER)) == LFS_POINTER:
             raise lfs_error(at)
         return file
+
+    def locations(self) -> list[Location]:
+        """Of the files that the checkpoint consists of."""
+        return [file.at for file in self._opened]
 
     def let_go(self) -> None:
         for file in self._opened:

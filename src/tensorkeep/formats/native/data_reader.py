@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 from tensorkeep.formats.native.checks import CHECKSUM_BYTES, checksum
@@ -55,13 +56,42 @@ class DataFile:
             self.check_header()
             self._is_checked = True
 
-    def check_header(self) -> None:
+    def check_header(self) -> bytearray:
         try:
             header = self.check_size().read(0, self.header_size)
         except EOFError:
             header = bytearray()
         if checksum(header) != self._header_checksum:
             raise BadFile(f"the header of {self.name} fails its checksum")
+        return header
+
+    def contents(self) -> Iterator[memoryview]:
+        """The whole file, checked, front to back. Each part has memory of its own."""
+        self.check_size().expect([(0, self.size)])
+        yield memoryview(self.check_header())
+        offset, chunk = self.header_size, 0
+        for sizes in self._chunk_sizes():
+            data = memoryview(bytearray(sum(sizes)))
+            stops = accumulate(sizes)
+            self.read(
+                offset, chunk, [(data[stop - n : stop], n) for n, stop in zip(sizes, stops, strict=True)]
+            )
+            yield data
+            offset, chunk = offset + len(data), chunk + len(sizes)
+
+    def _chunk_sizes(self) -> Iterator[list[int]]:
+        """In lists of about one chunk's worth."""
+        sizes, total = [], 0
+        for tensor, size in zip(self.tensors, self.sizes, strict=True):
+            step = tensor.spec.chunk_bytes
+            for at in range(0, size, step):
+                sizes.append(min(step, size - at))
+                total += sizes[-1]
+                if total >= CHUNK_BYTES:
+                    yield sizes
+                    sizes, total = [], 0
+        if sizes:
+            yield sizes
 
     def read(self, offset: int, chunk: int, spans: Iterable[Span]) -> None:
         """Fills the spans from consecutive chunks, the first of which has this offset and number."""

@@ -77,7 +77,7 @@ class Reader(Store):
 
     def _own_node(self, key: str, rank: int) -> Node:
         with self.reporting():
-            self._files_of(rank)
+            self.files_of(rank)
             if rank not in self._own or key not in self._own[rank].children:
                 raise BadFile(f"{names.index_name(self.save_id, rank)} lacks {key!r}")
         node: Node = self._own[rank].children[key]
@@ -86,7 +86,7 @@ class Reader(Store):
     def hold_files(self) -> bool:
         """Opens the first writer's files, and says whether they are all there."""
         try:
-            return not self._indexes or all(file.handle for file in self._files_of(0))
+            return not self._indexes or all(file.handle for file in self.files_of(0))
         except BadFile:
             return False
 
@@ -124,18 +124,18 @@ class Reader(Store):
 
     def pieces(self, tensor: StoredTensor) -> list[Piece]:
         if tensor.writer not in self._files:
-            self._files_of(tensor.writer)
+            self.files_of(tensor.writer)
         if not tensor.pieces:
             raise BadFile(f"{names.index_name(self.save_id, tensor.writer)} lacks a tensor", [tensor])
         return tensor.pieces
 
-    def _files_of(self, writer: int) -> list[DataFile]:
+    def files_of(self, writer: int) -> list[DataFile]:
         with self._opening:
             if writer not in self._files:
                 self._files[writer] = self._read_index(writer)
             return self._files[writer]
 
-    def _read_index(self, writer: int) -> list[DataFile]:
+    def index_of(self, writer: int) -> bytearray:
         name = names.index_name(self.save_id, writer)
         try:
             data = self._folder.read(name)
@@ -143,6 +143,10 @@ class Reader(Store):
             raise BadFile(f"{name} is missing") from None
         if (len(data), checksum(data)) != self._indexes[writer]:
             raise BadFile(f"{name} fails its checksum")
+        return data
+
+    def _read_index(self, writer: int) -> list[DataFile]:
+        name, data = names.index_name(self.save_id, writer), self.index_of(writer)
         files = []
         with parsing(self._folder, name):
             index = json.loads(data)
@@ -218,7 +222,7 @@ class Reader(Store):
         tasks: list[Task] = []
         for writer in range(self.writers):
             try:
-                tasks += [partial(_verify_file, file, found) for file in self._files_of(writer)]
+                tasks += [partial(_verify_file, file, found) for file in self.files_of(writer)]
             except BadFile as bad:
                 found.append(bad)
         with self.reporting():

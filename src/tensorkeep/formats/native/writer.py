@@ -35,7 +35,25 @@ def write_checkpoint(
     folder: Folder, share: Share, metadata: dict[Any, Any], commit: Commit | None = None, call: Call = _ALONE
 ) -> None:
     """Replaces any checkpoint in `folder`, durably. Each rank writes its share, and rank 0 commits."""
-    is_step, commit = commit is not None, commit or Commit(names.new_save_id(), time.time())
+
+    def describe(writers: list[Any]) -> dict[str, Any]:
+        return {"metadata": plain.encode(metadata), "writers": writers, **share.described}
+
+    write = partial(_write_share, folder, writer=call.rank, share=share)
+    new = commit or Commit(names.new_save_id(), time.time())
+    write_and_commit(folder, write, describe, new, call, is_step=commit is not None)
+
+
+def write_and_commit(
+    folder: Folder,
+    write: Callable[[str], Any],
+    describe: Callable[[list[Any]], dict[str, Any]],
+    commit: Commit,
+    call: Call = _ALONE,
+    *,
+    is_step: bool,
+) -> None:
+    """`write(save_id)` makes a rank's files. `describe` makes the manifest's body of what they all return."""
     existed, save_id = call.led(lambda: (_check_target(folder, is_step=is_step), commit.save_id))
     pending = names.pending_manifest_name(save_id)
     replaced: list[str | None] = []
@@ -47,8 +65,8 @@ def write_checkpoint(
 
     def write_manifest(writers: list[Any]) -> None:
         _check_shared(folder, save_id, len(writers))
-        head = {"id": save_id, "time": commit.time, "run": commit.run, "metadata": plain.encode(metadata)}
-        folder.write(pending, seal({**head, "writers": writers, **share.described}))
+        head = {"id": save_id, "time": commit.time, "run": commit.run}
+        folder.write(pending, seal({**head, **describe(writers)}))
         folder.sync()  # or a power cut could keep the manifest, and lose the names of its files
 
     def put_in_place() -> None:
@@ -67,7 +85,7 @@ def write_checkpoint(
     try:
         call.led(begin)
         with call.guarded():
-            writer = _write_share(folder, save_id, call.rank, share)
+            writer = write(save_id)
         call.meet(writer, write_manifest)
         is_in_doubt = call.rank > 0  # from its next word on, a rank cannot know what rank 0 has done
         call.led(put_in_place)

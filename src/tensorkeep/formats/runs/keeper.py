@@ -21,7 +21,7 @@ from tensorkeep.formats.runs import remains
 from tensorkeep.formats.runs.leases import leased_from
 from tensorkeep.formats.runs.metrics import Metrics
 from tensorkeep.formats.runs.retention import Rules, spaced
-from tensorkeep.formats.runs.steps import Run, list_run, position_of, step_folders, step_name
+from tensorkeep.formats.runs.steps import Run, list_run, position_of, step_name
 from tensorkeep.storage import Folder
 from tensorkeep.team import Call
 
@@ -213,7 +213,7 @@ class Keeper:
 
     def _sweep(self) -> None:
         if self._suspects is None:
-            self._suspects = {folder.name: folder for _, folder in step_folders(self._folder)}
+            self._suspects = remains.suspects_in(self._folder)
         assert self._head is not None
         suspects = dict(
             chain(self._suspects.items(), ((name, self._folder.child(name)) for name in self._unfinished))

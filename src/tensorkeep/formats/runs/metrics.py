@@ -74,14 +74,27 @@ class Metrics:
         save_id = read_manifest(checkpoint)["id"]
         self._list_reports()
         count = max((int(name.split("-")[1]) for name in self._reports.get(save_id, ())), default=0)
-        name = f"{save_id}-{count + 1:08}-{names.new_save_id()}"
+        self._write_report(f"{save_id}-{count + 1:08}-{names.new_save_id()}.json", metrics)
+
+    def copy_to(self, other: Metrics, ids: Mapping[str, str]) -> None:
+        """Gives another run the reports that it lacks. `ids` are those of the copies, by the saves' own."""
+        self._list_reports()
+        other._list_reports()
+        for save_id, copy_id in ids.items():
+            for name in self._reports.get(save_id, ()):
+                copy = copy_id + name.removeprefix(save_id)
+                if copy not in other._listing and (metrics := self._read_report(name)):
+                    other._write_report(copy, metrics)
+
+    def _write_report(self, name: str, metrics: dict[str, float]) -> None:
+        pending = names.pending_manifest_name(names.new_save_id())
         self._folder.make()
         try:
-            self._folder.write(f"{name}.pending", seal({"metrics": plain.encode(metrics)}))
-            self._folder.replace(f"{name}.pending", f"{name}.json")
+            self._folder.write(pending, seal({"metrics": plain.encode(metrics)}))
+            self._folder.replace(pending, name)
         finally:
             with suppress(OSError):
-                self._folder.remove(f"{name}.pending")
+                self._folder.remove(pending)
         self._folder.sync()
 
     def verify(self) -> None:

@@ -16,6 +16,7 @@ from xxhash import xxh3_64_hexdigest
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.formats.native import names
 from tensorkeep.formats.native.writer import committed_id
+from tensorkeep.formats.runs.steps import step_folders
 from tensorkeep.storage import Folder
 
 _PATIENCE_SECONDS = 24 * 3600
@@ -49,6 +50,16 @@ def _is_running(mark: tuple[str, int]) -> bool | None:
     except PermissionError:  # it is another user's
         pass
     return True
+
+
+def suspects_in(run_folder: Folder) -> dict[str, Folder]:
+    """The steps' folders that may have remains: all but those with a manifest and the files of one save."""
+    contents = run_folder.contents([folder.name for _, folder in step_folders(run_folder)])
+    return {
+        name: run_folder.child(name)
+        for name, held in contents.items()
+        if names.MANIFEST not in held or len({*map(names.save_id_of, held)} - {None}) > 1
+    }
 
 
 def remains_in(folder: Folder, *, with_manifest: bool = False) -> list[Remains]:

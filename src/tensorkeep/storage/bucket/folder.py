@@ -20,7 +20,8 @@ from tensorkeep.threads import run_tasks
 
 _CLAIM = ".tensorkeep-claim"
 _MOST_COPIED_BYTES = 5 << 30  # that S3 copies in one request
-_LISTED_PER_REQUEST = 100  # how many lines of a listing are worth one request that they save
+_PAGE = 1000  # the lines of a listing that one request brings
+_REQUESTS_PER_PAGE = 10  # small ones, that take as long
 
 _Result = TypeVar("_Result")
 
@@ -64,28 +65,39 @@ class BucketFolder(Folder):
         return self._client.head(url) is not None or self._client.has_any(url)
 
     def holders_of(self, name: str, children: Collection[str]) -> set[str]:
-        """By one listing of all that is beneath, unless the children turn out to hold too much for that."""
-        found: set[str] = set()
-        prefix = len(self.path.key) + 1 if self.path.key else 0
-
-        def list_all() -> bool:
-            found.clear()
-            listed = 0
-            for page in self._client.store.list(self.path.key or None, chunk_size=1000):
-                steps = (each["path"][prefix:].partition("/") for each in page)
-                found.update(child for child, _, rest in steps if rest == name)
-                listed += len(page)
-                if len(page) == 1000 and listed > _LISTED_PER_REQUEST * len(found):
-                    return False
-            return True
+        found, is_complete = self._survey(children)
+        holders = {child for child, held in found.items() if name in held}
 
         def look(child: str) -> None:
             if self._client.head(self.path.child(child).child(name)):
-                found.add(child)
+                holders.add(child)
 
-        if len(children) < 2 or not self._client.call(self.path, list_all):
-            run_tasks([partial(look, child) for child in children if child not in found])
-        return found.intersection(children)
+        if not is_complete:
+            run_tasks([partial(look, child) for child in children if child not in holders])
+        return holders
+
+    def contents(self, children: Collection[str]) -> dict[str, list[str]]:
+        found, is_complete = self._survey(children)
+        if not is_complete:
+            return super().contents(children)
+        return {child: [*held - {"", _CLAIM}] for child, held in found.items()}
+
+    def _survey(self, children: Collection[str]) -> tuple[dict[str, set[str]], bool]:
+        """What they hold, by one listing of all that is beneath, and whether that was worth finishing."""
+        found: dict[str, set[str]] = {child: set() for child in children}
+        prefix = len(self.path.key) + 1 if self.path.key else 0
+
+        def list_all() -> bool:
+            pages = self._client.store.list(self.path.key or None, chunk_size=_PAGE)
+            for number, page in enumerate(pages, 1):
+                for child, name, *_ in (f"{each['path'][prefix:]}/".split("/") for each in page):
+                    if child in found:
+                        found[child].add(name)
+                if len(page) == _PAGE and number * _REQUESTS_PER_PAGE > len(children):
+                    return False
+            return True
+
+        return found, len(children) > 1 and self._client.call(self.path, list_all)
 
     def exists(self) -> bool:
         return self._is_made or self._client.has_any(self.path)

@@ -1,0 +1,28 @@
+"""`tensorkeep copy`."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+
+from tensorkeep.cli import DAMAGED, output
+from tensorkeep.formats import copying
+from tensorkeep.storage import with_options
+
+
+def copy(options: Namespace) -> int:
+    path = with_options(options.src, dict(options.src_option or ()))
+    target = with_options(options.dst, dict(options.dst_option or ()))
+    outcomes = []
+    for each in copying.copy(
+        path, target, step=options.step, overwrite=options.overwrite, recheck=options.recheck
+    ):
+        outcomes.append(each)
+        if not options.json:
+            output.say(f"{each.path}: {each.result}" + (f", {output.size(each.size)}" if each.size else ""))
+            sys.stdout.flush()
+        if each.damage:
+            output.complain(each.damage)
+    if options.json:
+        output.report([each._asdict() for each in outcomes])
+    return DAMAGED if any(each.damage for each in outcomes) else 0
