@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 VARIABLE_VALUE = "VARIABLE_VALUE"
 ShardedVariable = tf.__internal__.distribute.ShardedVariable
+_FEW_ELEMENTS = 16 << 10  # copied faster than another operation is run
 
 
 class VariablePlace(Values):
@@ -39,7 +40,8 @@ class VariablePlace(Values):
             raise CannotStore(
                 f"the variable cannot be read ({error.message:.200}). Give it a value."
             ) from None
-        spec = spec_of(variable.dtype, tuple((variable if value is None else value).shape), self._trainable)
+        shape = tuple(variable.shape) if value is None else value._shape_tuple()
+        spec = spec_of(variable.dtype, shape, self._trainable)
         super().__init__(variable, spec, variable.dtype, value if saving else None)
 
     @property
@@ -48,7 +50,9 @@ class VariablePlace(Values):
 
     def _read(self) -> Any:
         handle = self.target.handle
-        tf.raw_ops.DisableCopyOnRead(resource=handle)  # which a lookup in an embedding switches on
+        size = self.target.shape.num_elements()
+        if size is None or size > _FEW_ELEMENTS:
+            tf.raw_ops.DisableCopyOnRead(resource=handle)  # which a lookup in an embedding switches on
         return tf.raw_ops.ReadVariableOp(resource=handle, dtype=self.target.dtype)
 
     def _assign(self, tensor: Any) -> None:
