@@ -1,8 +1,10 @@
 """Jobs of real processes on loopback. They are forked from one that has imported torch, to start quickly."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
@@ -13,6 +15,7 @@ from typing import Any, NamedTuple
 
 from servers import free_port
 
+_DEADLINE = 240
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["pytest", "tensorkeep.api", "torch.distributed.fsdp", "torch._dynamo"])
 
@@ -37,7 +40,7 @@ def job(size, function, *arguments, tcp=False):
         ]
         for process in processes:
             process.start()
-        deadline = time.monotonic() + 240
+        deadline = time.monotonic() + _DEADLINE
         try:
             for process in processes:
                 process.join(max(0, deadline - time.monotonic()))
@@ -73,6 +76,7 @@ def warned():
 def _rank(rank, size, address, environment, result, function, arguments):
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    faulthandler.dump_traceback_later(_DEADLINE - 5, file=sys.__stderr__)
     import torch
     import torch.distributed as dist
 

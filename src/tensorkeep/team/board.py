@@ -21,7 +21,10 @@ class Board(Protocol):
 
     def put(self, key: str, value: bytes) -> None: ...
 
-    def get(self, key: str) -> bytes | None: ...
+    def has(self, key: str) -> bool: ...
+
+    def get(self, key: str) -> bytes | None:
+        """Only for a key that no other process removes: torch's store would wait for it to come back."""
 
     def add(self, key: str, amount: int) -> int:
         """Adds to a counter that starts at 0, and returns the sum."""

@@ -263,7 +263,7 @@ class _Collective(Call):
                 send(self._board, self._key("to", rank), replies[rank])
 
         def have_all_read() -> bool:
-            while listeners and self._board.get(self._key("to", listeners[-1])) is None:
+            while listeners and not self._board.has(self._key("to", listeners[-1])):
                 listeners.pop()
             return not listeners
 

@@ -17,6 +17,9 @@ class _CoordinatorBoard:
     def put(self, key: str, value: bytes) -> None:
         self._client.key_value_set_bytes(f"tensorkeep/{key}", value, allow_overwrite=True)
 
+    def has(self, key: str) -> bool:
+        return self.get(key) is not None
+
     def get(self, key: str) -> bytes | None:
         try:
             return bytes(self._client.key_value_try_get_bytes(f"tensorkeep/{key}"))

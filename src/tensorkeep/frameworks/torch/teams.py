@@ -20,8 +20,11 @@ class _StoreBoard:
     def put(self, key: str, value: bytes) -> None:
         self._store.set(key, value)
 
+    def has(self, key: str) -> bool:
+        return bool(self._store.check([key]))
+
     def get(self, key: str) -> bytes | None:
-        return bytes(self._store.get(key)) if self._store.check([key]) else None
+        return bytes(self._store.get(key)) if self.has(key) else None
 
     def add(self, key: str, amount: int) -> int:
         return int(self._store.add(key, amount))
