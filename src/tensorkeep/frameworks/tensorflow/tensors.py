@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.frameworks.tensorflow.dtypes import from_array, spec_of, tensorflow_dtype
+from tensorkeep.frameworks.tensorflow.pages import ask_for_huge_pages
 from tensorkeep.source.dtypes import STRING, array_of, bytes_of, pack_strings
 from tensorkeep.source.entry import Buffer, Sink, Spec, Tensor, Value
 from tensorkeep.source.tree import Node
@@ -55,6 +56,7 @@ class Arrival(Buffer):
         if stored.nbytes > _SMALL_BYTES and max(stored.shape, default=0) < 2**31 and _can_fill(dtype):
             self.allocated = _empty(stored.shape, dtype)
             super().__init__(stored.spec, _bytes_of(self.allocated))
+            ask_for_huge_pages(self.data)
         else:
             super().__init__(stored.spec, bytes_of(np.empty(stored.nbytes, np.uint8)))
 
