@@ -1,5 +1,6 @@
 """The states that are measured."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,12 +8,12 @@ import torch
 State = dict[str, Any]
 
 
-def minilm() -> State:
+def minilm(wrap: Callable[[Any], Any] = lambda model: model) -> State:
     """all-MiniLM-L6-v2's architecture after one step of Adam. Random weights cost the same as real ones."""
     from transformers import BertConfig, BertModel
 
     config = BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536)
-    model = BertModel(config)
+    model = wrap(BertModel(config))
     optimizer = torch.optim.Adam(model.parameters())
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)

@@ -10,6 +10,21 @@ from proxy import Proxy
 from tensorkeep.state import registry
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the trials of faults at full length")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("long"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+@pytest.fixture
+def long(request):
+    return request.config.getoption("long")
+
+
 @pytest.fixture
 def path(tmp_path):
     """Where a checkpoint goes. It does not exist yet."""

@@ -37,24 +37,30 @@ def at_stage(number, act):
     from tensorkeep.team.calls import _Collective
 
     stages = itertools.count()
-    calls = [(os, name) for name in ("mkdir", "writev", "fsync", "replace", "unlink")]
-    for owner, name in [*calls, (_Collective, "_meet"), (_Collective, "_answer")]:
 
-        def call(*arguments, real=getattr(owner, name), **options):
+    def intercept(owner, name):
+        real = getattr(owner, name)
+
+        def call(*arguments, **options):
             if next(stages) == number:
                 act()
             return real(*arguments, **options)
 
         setattr(owner, name, call)
 
+    for name in ("mkdir", "writev", "fsync", "replace", "unlink"):
+        intercept(os, name)
+    for name in ("_meet", "_answer"):
+        intercept(_Collective, name)
 
-def save_and_die(rank, path, victim, stage, managed):
+
+def save_and_die(rank, path, victim, stage, managed, timeout):
     dist.barrier()
     if rank == victim:
         at_stage(stage, lambda: os.kill(os.getpid(), signal.SIGKILL))
     if not managed:
-        return save(rank, path, 2, timeout=TIMEOUT)
-    with tk.CheckpointManager(path, keep_last=1, distributed=True, timeout=TIMEOUT) as manager:
+        return save(rank, path, 2, timeout=timeout)
+    with tk.CheckpointManager(path, keep_last=1, distributed=True, timeout=timeout) as manager:
         return manager.save(2, state_of(rank, 2))
 
 
@@ -63,24 +69,23 @@ def first_step(rank, path):
         manager.save(1, state_of(rank, 1))
 
 
-TIMEOUT = 0.3
-
-
-@pytest.mark.parametrize(("victim", "managed"), [(0, False), (1, False), (0, True), (1, True)])
+@pytest.mark.parametrize("managed", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("victim", [0, 1])
 def test_killing_a_rank_at_each_stage_of_a_save(tmp_path, path, victim, managed):
     old = tmp_path / "old"
     on_ranks(2, first_step, old) if managed else on_ranks(2, save, old, 1)
-    found, stage = [], 0
-    for _ in range(200):
+    found, timeout = [], 0.25
+    while timeout < 60:
         shutil.rmtree(path, ignore_errors=True)
         shutil.copytree(old, path)
-        outcomes = job(2, save_and_die, path, victim, stage, managed, tcp=True)
+        outcomes = job(2, save_and_die, path, victim, len(found), managed, timeout, tcp=True)
         step, survivor = step_in(path), outcomes[1 - victim]
         assert isinstance(survivor.error, tk.CheckpointError) or (step == 2 and not survivor.trace)
         if outcomes[victim].status == -signal.SIGKILL:
             found.append(step)
-            stage += 1
-        elif not survivor.error:  # else a busy machine has made the ranks miss each other
+        elif survivor.error:  # a busy machine has made the ranks miss each other
+            timeout *= 2
+        else:
             break
     assert found.count(1) > 10
     assert found.count(2) > 0
@@ -93,14 +98,12 @@ def fill_the_disk(rank, path, victim, background):
     with tk.CheckpointManager(path, keep_last=1, distributed=True, background=background) as manager:
         manager.save(1, state_of(rank, 1))
         manager.wait()
-        with (
-            pytest.MonkeyPatch.context() as patch,
-            pytest.raises(OSError, match=f"On rank {victim}") as raised,
-        ):  # noqa: PT012
+        with pytest.MonkeyPatch.context() as patch:
             if rank == victim:
                 patch.setattr(os, "writev", refuse)
-            for step in itertools.count(2):
-                manager.maybe_save(step, state_of(rank, step), force=step == 2)
+            with pytest.raises(OSError, match=f"On rank {victim}") as raised:  # noqa: PT012
+                for step in itertools.count(2):
+                    manager.maybe_save(step, state_of(rank, step), force=step == 2)
         assert (raised.value.errno, manager.steps) == (errno.ENOSPC, [1])
         manager.save(step + 1, state_of(rank, step + 1))
     return step

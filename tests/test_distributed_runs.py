@@ -8,13 +8,13 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import torch
+import torch.distributed as dist
 from helpers import assert_same, data_files, flip_bit, keys_of
 from ranks import job, on_ranks, warned
+from sharded_model import gathered, new_state, train
 
 import tensorkeep as tk
-
-torch = pytest.importorskip("torch")
-dist = torch.distributed
 
 
 def draws():
@@ -229,3 +229,25 @@ def test_without_a_job_distributed_is_one_process(path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(tk.UnsupportedError, match="init_process_group"):
         tk.save(path, state, distributed=True)
+
+
+def train_in_a_bucket(rank, url, folder, killed_at):
+    os.chdir(folder)
+    state = new_state("fsdp") | {"rng": tk.RandomState()}
+    torch.manual_seed(rank)
+    with tk.CheckpointManager(url, every_steps=2, keep_last=1, distributed=True) as manager:
+        done = manager.resume(state)
+        for step in range(done + 1, 9):
+            train(state, 1)
+            manager.maybe_save(step, state)
+            if step == killed_at:  # with a save in flight
+                os.kill(os.getpid(), signal.SIGKILL)
+    return done, gathered(state), manager.steps
+
+
+def test_two_ranks_resume_from_a_bucket(s3, tmp_path):
+    unbroken = on_ranks(2, train_in_a_bucket, f"{s3.url}/unbroken", tmp_path, None)
+    assert [each.status for each in job(2, train_in_a_bucket, f"{s3.url}/run", tmp_path, 6)] == [-9, -9]
+    done, values, steps = on_ranks(2, train_in_a_bucket, f"{s3.url}/run", tmp_path, None)[1]
+    assert (done in (4, 6), steps, list(tmp_path.iterdir())) == (True, [8], [])
+    assert_same(values, unbroken[1][1])

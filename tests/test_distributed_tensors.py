@@ -4,95 +4,15 @@ import json
 
 import numpy as np
 import pytest
+import torch
+import torch.distributed as dist
 from helpers import assert_same, data_files, keys_of
 from ranks import on_ranks, warned
+from sharded_model import Net, fsdp, gathered, mesh_of, new_state, train, whole
+from torch import nn
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import tensorkeep as tk
-
-torch = pytest.importorskip("torch")
-nn, dist = torch.nn, torch.distributed
-
-from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
-from torch.distributed.fsdp import fully_shard  # noqa: E402
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor  # noqa: E402
-from torch.distributed.tensor.parallel import (  # noqa: E402
-    ColwiseParallel,
-    RowwiseParallel,
-    parallelize_module,
-)
-
-
-class Net(nn.Module):
-    """On three ranks, its shards are uneven, and some are empty."""
-
-    def __init__(self):
-        super().__init__()
-        self.embed = nn.Embedding(7, 4)
-        self.up, self.down = nn.Linear(4, 10), nn.Linear(10, 4)
-        self.head = nn.Linear(4, 7, bias=False)
-        self.head.weight = self.embed.weight
-        self.gain = nn.Parameter(torch.ones(1))
-        self.register_buffer("offset", torch.randn(7))
-
-    def forward(self, tokens):
-        hidden = nn.functional.dropout(self.down(self.up(self.embed(tokens)).relu()), 0.2, self.training)
-        return self.head(hidden) * self.gain + self.offset
-
-
-def mesh_of(*shape):
-    names = ("data", "tensor") if shape else None
-    return init_device_mesh("cpu", shape or (dist.get_world_size(),), mesh_dim_names=names)
-
-
-def fsdp(model, mesh=None):
-    mesh = mesh or mesh_of()
-    fully_shard(model.up, mesh=mesh)
-    fully_shard(model.down, mesh=mesh)
-    return fully_shard(model, mesh=mesh)
-
-
-def two_dimensional(model):
-    mesh = mesh_of(2, 2)
-    parallelize_module(model, mesh["tensor"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
-    return fsdp(model, mesh["data"])
-
-
-SCHEMES = {
-    "fsdp": fsdp,
-    "hsdp": lambda model: fsdp(model, mesh_of(2, 2)),
-    "fsdp and tp": two_dimensional,
-    "ddp": nn.parallel.DistributedDataParallel,
-    "plain": lambda model: model,
-}
-
-
-def new_state(scheme, seed=0):
-    torch.manual_seed(seed)
-    model = SCHEMES[scheme](Net())
-    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.01, foreach=False)}
-
-
-def train(state, steps):
-    for _ in range(steps):
-        tokens = torch.randint(7, (6,))
-        nn.functional.cross_entropy(state["model"](tokens), tokens.flip(0)).backward()
-        state["optimizer"].step()
-        state["optimizer"].zero_grad()
-
-
-def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().numpy().copy()
-
-
-def gathered(state):
-    """By torch's own collectives."""
-    model = getattr(state["model"], "module", state["model"])
-    values = {name: whole(tensor) for name, tensor in model.state_dict().items()}
-    for name, parameter in model.named_parameters():
-        values |= {
-            f"{name} {slot}": whole(each) for slot, each in state["optimizer"].state[parameter].items()
-        }
-    return dict(sorted(values.items()))
 
 
 def train_and_save(rank, scheme, path):
@@ -388,7 +308,7 @@ def bytes_read(rank, path, format):
     tk.restore(path, {"w": shard}, distributed=True)  # which imports what it needs
     before = counter()
     tk.restore(path, {"w": shard}, distributed=True)
-    assert (shard.local.T == np.arange(len(shard.local)) + rank * rows).all()
+    assert (np.arange(len(shard.local)) + rank * rows == shard.local.T).all()
     return counter() - before - shard.local.nbytes
 
 

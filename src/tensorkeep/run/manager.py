@@ -136,10 +136,11 @@ class CheckpointManager:
         together = self._ranks.options
         search = Search(self._folder, step, self._rules.keep_best, self._ranks)
         done = search.restore(lambda folder: api.restore(folder.path, state, skip=skip, **together))
-        if callable(init_from) and done is None:
-            init_from(state)
-        elif init_from is not None and done is None:
-            api.warm_start(with_options(init_from, self._storage_options), state, skip=skip, **together)
+        if init_from is not None and done is None:
+            if callable(init_from):
+                init_from(state)
+            else:
+                api.warm_start(with_options(init_from, self._storage_options), state, skip=skip, **together)
         if search.seen:
             self._keeper.resumed(*search.seen, done or 0)
         self._due = self._clock() + self._every_seconds

@@ -34,9 +34,8 @@ class Ranks:
     def team(self) -> Team:
         """Found on first use, since the job may be set up after the manager is made."""
         team = team_for(self.distributed)
-        self._farewell = weakref.finalize(
-            self, team.linger
-        )  # also at exit, for a manager that is never closed
+        # Also at exit, for a manager that is never closed.
+        self._farewell = weakref.finalize(self, team.linger)
         return team
 
     def call(self, label: str) -> Call:

@@ -41,9 +41,8 @@ def send(board: Board, key: str, message: Any) -> None:
     starts = range(_PART_BYTES, len(data), _PART_BYTES)
     for number, start in enumerate(starts):
         board.put(f"{key}+{number}", data[start : start + _PART_BYTES])
-    board.put(
-        key, len(starts).to_bytes(4, "little") + data[:_PART_BYTES]
-    )  # last, so that it is never half there
+    # Last, so that it is never half there.
+    board.put(key, len(starts).to_bytes(4, "little") + data[:_PART_BYTES])
 
 
 def receive(board: Board, key: str) -> Any:

@@ -19,7 +19,7 @@ from tensorkeep.team.failures import Failure, name_rank
 TIMEOUT = 1800.0
 
 _MOST_FAREWELL_SECONDS = 10.0
-_VOTE_BITS = 20
+_VOTER_BITS = 28  # then a bit for each wish. JAX's counters have 32.
 
 _Result = TypeVar("_Result")
 Decide = Callable[[list[Any]], Sequence[Any] | None]
@@ -81,11 +81,11 @@ class Team:
             with self.call(label, timeout):
                 pass
         key, seconds = f"{self._prefix}/{next(self._numbers)}/votes", TIMEOUT if timeout is None else timeout
-        patience, mask = Patience(seconds, self.size), (1 << _VOTE_BITS) - 1
+        patience, mask = Patience(seconds, self.size), (1 << _VOTER_BITS) - 1
 
         def count() -> int:
-            ballot = sum(int(each) << _VOTE_BITS * at for at, each in enumerate((True, *wishes)))
-            total: int = self._board.add(key, ballot)
+            firsts = [at for at, wish in enumerate(wishes) if wish and self._board.add(f"{key}-{at}", 1) == 1]
+            total: int = self._board.add(key, 1 + sum(1 << _VOTER_BITS + at for at in firsts))
 
             def is_complete() -> bool:
                 nonlocal total
@@ -97,8 +97,8 @@ class Team:
                 self._board.add(f"{key}-read", 1)
             elif is_decided:
                 if self._last_vote:  # which all have read, since they have come to this one
-                    self._board.remove(self._last_vote)
-                    self._board.remove(f"{self._last_vote}-read")
+                    for suffix in ("", "-read", "-0", "-1"):
+                        self._board.remove(self._last_vote + suffix)
                 self._last_vote = key
             return total
 
@@ -108,7 +108,7 @@ class Team:
             raise _cut_off(label, reason).error() from None
         if absent := self.size - (total & mask):
             raise _timed_out(f"{absent} of the {self.size} ranks", label, seconds).error()
-        return tuple(bool(total >> _VOTE_BITS * at & mask) for at in (1, 2))
+        return tuple(bool(total >> _VOTER_BITS + at & 1) for at in (0, 1))
 
     def linger(self) -> None:
         """Waits until all have read the last vote: this process may host the store, and be about to end."""
