@@ -168,7 +168,7 @@ def test_a_second_instance_takes_it_all_though_its_paths_differ(make, path):
     assert_same(values(second), values(first))
 
 
-def test_the_built_in_layers_lose_no_variable(path):
+def test_the_built_in_layers_lose_no_variable(path, tmp_path):
     def make():
         tokens = keras.Input((4,), dtype="int32")
         x = layers.Embedding(9, 4)(tokens)
@@ -176,6 +176,7 @@ def test_the_built_in_layers_lose_no_variable(path):
         x = layers.Bidirectional(layers.LSTM(2, dropout=0.1, return_sequences=True))(x)
         x = layers.RNN([layers.GRUCell(2), layers.SimpleRNNCell(2)], return_sequences=True)(x)
         x = layers.TimeDistributed(layers.Dense(2))(layers.SeparableConv1D(2, 1)(x))
+        x = layers.GroupNormalization(1)(layers.SpectralNormalization(layers.Dense(2))(x))
         return keras.Model(tokens, layers.PReLU()(layers.GaussianNoise(0.1)(x)))
 
     first, second = scramble(make()), make()
@@ -184,6 +185,9 @@ def test_the_built_in_layers_lose_no_variable(path):
     assert_same(values(second), values(first))
     assert "layers/2/query_dense/kernel" in keys_of(path)
     assert "layers/3/forward_layer/cell/recurrent_kernel" in keys_of(path)
+    first.save(tmp_path / "model.keras")
+    tk.restore(tmp_path / "model.keras", scramble(second, seed=1))
+    assert_same(second.get_weights(), first.get_weights())
 
 
 def test_variables_with_one_path_stay_apart(path):
@@ -289,6 +293,25 @@ def test_a_bfloat16_model(path):
     assert_same(values(second), values(first))
 
 
+@only_on("jax")
+def test_a_sharded_model_restores_on_another_mesh(path):
+    spread = keras.distribution
+    if len(spread.list_devices()) != 4:
+        pytest.skip("test_keras.py makes four devices")
+
+    def make(shape):
+        layouts = spread.LayoutMap(spread.DeviceMesh(shape, ["batch", "model"]))
+        layouts[".*kernel"] = ("model", None)
+        with spread.ModelParallel(layout_map=layouts).scope():
+            return keras.Sequential([keras.Input((4,)), layers.Dense(2)])
+
+    first, second = scramble(make((1, 4))), make((2, 2))
+    tk.save(path, first)
+    tk.restore(path, second)
+    assert second.weights[0].value.addressable_shards[0].data.shape == (2, 2)
+    assert_same(values(second), values(first))
+
+
 def test_a_background_save_holds_the_values_of_its_moment(tmp_path):
     model = scramble(network())
     then = values(model)
@@ -333,6 +356,16 @@ def test_random_state_covers_the_global_seed_generator(is_in_use, path):
         disturb()
         tk.restore(path, tk.RandomState())
         assert_same(array(keras.random.normal((4,))), expected)
+
+
+def test_each_new_rank_gets_a_stream_of_its_own():
+    stored = tk.RandomState().state_dict()
+
+    def draw(rank):
+        tk.RandomState().load_state_dict({**stored, "derived_for_rank": rank})
+        return array(keras.random.normal((4,))).tolist()
+
+    assert draw(1) == draw(1) != draw(2)
 
 
 def test_a_seed_generator_and_a_metric_on_their_own(path):
@@ -632,6 +665,36 @@ def test_a_layers_own_save_and_load_are_used(path):
     assert_same(values(second), values(first))
 
 
+class Tokenizer(layers.Layer):
+    words = ""
+
+    def save_assets(self, folder):
+        Path(folder, "words.txt").write_text(self.words)
+
+    def load_assets(self, folder):
+        self.words = Path(folder, "words.txt").read_text()
+
+
+def test_a_layers_assets_are_stored(path):
+    first, second = Tokenizer(), Tokenizer()
+    first.words = "some words"
+    tk.save(path, first)
+    tk.restore(path, second)
+    assert second.words == "some words"
+    tk.save(path, {"assets": {"../outside": np.zeros(1, np.uint8)}})
+    with pytest.raises(tk.CheckpointError, match="not inside its folder"):
+        tk.restore(path, second)
+
+
+def test_a_model_that_has_predicted_forgets_its_old_constants(path):
+    first, second = (keras.Sequential([keras.Input((3,)), layers.Normalization()]) for _ in range(2))
+    first.layers[0].adapt(X + 5)
+    second.predict_on_batch(X)
+    tk.save(path, first)
+    tk.restore(path, second)
+    assert_same(second.predict_on_batch(X), first.predict_on_batch(X))
+
+
 def test_trackables_within_a_layer_and_legacy_names(path):
     @tk.legacy_names({"new": "old"})
     class Holder(layers.Layer):
@@ -672,6 +735,53 @@ def test_a_keras_file_restores_into_its_live_model(make, optimizer, name, tmp_pa
     status = tk.restore(path, second).assert_consumed()
     assert_same(weights_of(second), weights_of(first))
     assert ("seed_generator/state" in str(status)) == (make is not siamese)
+
+
+@only_on("tensorflow")
+def test_a_keras_file_never_passes_over_a_vocabulary_in_silence(tmp_path, caplog):
+    def make(**options):
+        lookup = layers.IntegerLookup(**options)
+        return keras.Sequential([keras.Input((1,), dtype="int64"), lookup, layers.Embedding(3, 2)])
+
+    first, second, path = make(), make(), tmp_path / "model.keras"
+    first.layers[0].adapt([7, 7, 3])
+    first.save(path)
+    with pytest.raises(
+        tk.MismatchError, match=r"'layers/0/adapted' is not among the weights.*adapt\(\) first"
+    ):
+        tk.restore(path, second)
+    tk.restore(path, make(vocabulary=[7, 3]))
+    assert not caplog.text
+    second.layers[0].adapt([7, 7, 3])
+    tk.restore(path, second)
+    assert "must be what the saved model had" in caplog.text
+    assert_same(second.get_weights(), first.get_weights())
+
+
+def test_a_stateful_rnn_keeps_its_states_which_a_keras_file_lacks(path, tmp_path):
+    first, second = (
+        keras.Sequential([keras.Input(batch_shape=(2, 3, 1)), layers.GRU(2, stateful=True)]) for _ in range(2)
+    )
+    first.layers[0].states[0].assign(np.ones((2, 2), "float32"))
+    first.save_weights(tmp_path / "a.weights.h5")
+    assert "no record of 'layers/0/states/0'" in str(tk.restore(tmp_path / "a.weights.h5", second))
+    assert_same(second.get_weights(), first.get_weights())
+    tk.save(path, first)
+    tk.restore(path, second)
+    assert array(second.layers[0].states[0]).all()
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "model.keras"])
+def test_mixed_precision_with_loss_scaling(name, tmp_path):
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    try:
+        first, second, path = scramble(network()), network(), tmp_path / name
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+    first.save(path) if path.suffix else tk.save(path, first)
+    tk.restore(path, second)
+    assert isinstance(second.optimizer, optimizers.LossScaleOptimizer)
+    assert_same(weights_of(second), weights_of(first))
 
 
 def test_a_keras_file_that_does_not_fit_and_parts_of_one(tmp_path):
@@ -833,6 +943,102 @@ def test_several_steps_an_execution_resume_exactly(tmp_path):
     with tk.CheckpointManager(tmp_path) as manager:
         fit(scramble(model), KerasCallback(manager), epochs=1)
     assert_same(values(model), expected)
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return BATCHES
+
+    def __getitem__(self, number):
+        return X[number::BATCHES], Y[number::BATCHES]
+
+
+def torch_loader():
+    from torch.utils.data import DataLoader
+
+    return DataLoader(list(zip(X, Y, strict=True)), batch_size=4, shuffle=True)
+
+
+def of_unknown_length():
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices((X, Y)).filter(lambda x, y: True).batch(4)
+
+
+DATA = {
+    "arrays": lambda: {"x": X, "y": Y, "batch_size": 4, "validation_data": (X, Y)},
+    "PyDataset": lambda: {"x": Batches()},
+    **({"DataLoader": lambda: {"x": torch_loader(), "shuffle": False}} if BACKEND == "torch" else {}),
+    **({"tf.data": lambda: {"x": of_unknown_length(), "shuffle": False}} if BACKEND == "tensorflow" else {}),
+}
+
+
+@pytest.fixture(scope="module")
+def reusable(tmp_path_factory):
+    """Gives one model in its first state again and again, since compiling is what takes time."""
+    model, start = network(seed=1), tmp_path_factory.mktemp("start")
+    tk.save(start, state := {"model": model, "rng": tk.RandomState()})
+
+    def again():
+        tk.restore(start, state)
+        return model
+
+    return again
+
+
+@pytest.mark.parametrize("data", DATA.values(), ids=DATA)
+def test_fit_resumes_exactly_from_any_step(data, reusable, tmp_path):
+    def run(model, folder):
+        watching = {"monitor": "loss", "min_delta": 99}  # it never improves by that much
+        plateau = keras.callbacks.ReduceLROnPlateau(patience=2, **watching)
+        stopping = keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True, **watching)
+        with tk.CheckpointManager(folder, every_steps=1) as manager:
+            callbacks = [KerasCallback(manager), plateau, stopping]
+            losses = model.fit(**data(), epochs=9, callbacks=callbacks, verbose=0).history["loss"]
+        return manager.steps, losses[-1], values(model)
+
+    expected = run(reusable(), tmp_path / "whole")
+    assert expected[0] == list(range(1, 4 * BATCHES + 1))
+    for step in (2, 5, 9, 15):
+        folder = shutil.copytree(tmp_path / "whole", tmp_path / str(step))
+        manager = tk.CheckpointManager(folder)
+        for later in [manager.path(each) for each in manager.steps if each > step]:
+            shutil.rmtree(later)
+        keras.utils.set_random_seed(step)
+        assert_same(run(scramble(reusable()), folder), expected, f"from step {step}")
+
+
+def test_a_model_that_fit_builds_resumes_with_its_metrics(tmp_path):
+    def run():
+        model = Late()
+        model.compile("adam", "mse", metrics=["mae"], jit_compile=False)
+        with tk.CheckpointManager(tmp_path, every_steps=3) as manager:
+            return fit(model, KerasCallback(manager), epochs=1).history, values(model)
+
+    expected = run()
+    shutil.rmtree(tk.CheckpointManager(tmp_path).path(BATCHES))
+    assert_same(run(), expected)
+
+
+def test_a_stream_is_warned_of_and_a_failure_leaves_no_trace(reusable, tmp_path):
+    def run(*callbacks, epochs):
+        options = {"batch_size": 4, "steps_per_epoch": 1, "verbose": 0}
+        return model.fit(X, Y, epochs=epochs, callbacks=list(callbacks), **options).epoch
+
+    model = reusable()
+    with tk.CheckpointManager(tmp_path) as manager:
+        run(KerasCallback(manager), epochs=1)
+        with pytest.warns(UserWarning, match="the data is a stream"), pytest.raises(ZeroDivisionError):
+            run(KerasCallback(manager), Stop(lambda: 1 / 0, after=1), epochs=2)
+    assert run(epochs=1) == [0]
+
+
+def test_the_callback_needs_fit(reusable, tmp_path):
+    callbacks = keras.callbacks.CallbackList(
+        [KerasCallback(tk.CheckpointManager(tmp_path))], model=reusable()
+    )
+    with pytest.raises(tk.UnsupportedError, match="only in Keras's own fit"):
+        callbacks.on_train_begin()
 
 
 def test_a_new_run_is_warm_started(path, tmp_path):

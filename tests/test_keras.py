@@ -51,7 +51,8 @@ def test_every_backend_writes_the_same_keys_shapes_and_dtypes(killed_runs):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_cases_pass_on(backend, killed_runs, tmp_path):
     options = ["-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "cases"]
-    result = run_on(backend, "-m", "pytest", "tests/keras_cases.py", *options, KILLED_RUNS=str(killed_runs))
+    variables = {"KILLED_RUNS": str(killed_runs), "XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
+    result = run_on(backend, "-m", "pytest", "tests/keras_cases.py", *options, **variables)
     assert result.returncode == 0, result.stdout[-20_000:] + result.stderr[-2_000:]
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from numbers import Real
 from typing import Any
 
@@ -15,7 +14,8 @@ from keras.src.trainers.epoch_iterator import EpochIterator
 
 from tensorkeep import api
 from tensorkeep.arguments import whole_number
-from tensorkeep.errors import MismatchError, warn
+from tensorkeep.errors import MismatchError, UnsupportedError
+from tensorkeep.integrations.keras_progress import Progress
 from tensorkeep.run.manager import CheckpointManager
 from tensorkeep.run.random_state import RandomState
 from tensorkeep.source.source import Source
@@ -53,21 +53,27 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_begin(self, logs: Any = None) -> None:
         # Kept, since on JAX each look at `self.model` copies the values back into all of its variables.
         model = self.model
-        self._batches = _batches_of_fit()
-        self._progress = progress = _Progress(model, self._batches)
-        self._state = {"model": model, **self._extra, "progress": progress, "rng": RandomState()}
+        batches, callbacks = _parts_of_fit()
+        if self._init_from is not None or self.manager.steps:
+            _build(model, batches)
+        self._progress = progress = Progress(model, batches, callbacks.callbacks)
+        generators = {"rng": RandomState(), "epoch_rng": progress.epoch_start}
+        self._state = {"model": model, **self._extra, "progress": progress, **generators}
         warm_start = None if self._init_from is None else lambda state: self._warm_start(model)
         self._step = self.manager.resume(self._state, init_from=warm_start, skip=self._skip)
-        if progress.batch >= (self.params.get("steps") or 1):
+        if (length := self.params.get("steps")) and progress.batch >= length:
             raise MismatchError(
                 f"Step {self._step} was saved after batch {progress.batch} of an epoch, which now has "
-                f"{self.params.get('steps')}. Use the same batches, or pass skip='progress/batch'."
+                f"{length}. Use the same data and batch size."
             )
         model._initial_epoch = progress.epoch or None
-        if self._step and self._batches is None:
-            warn("The batches of this fit() are out of reach, and may differ from an unbroken run's.")
-        elif self._step:
-            _go_on(self._batches, progress)
+        if self._step:
+            progress.go_on()
+        # From now on it runs last, so that it saves what the others have changed, such as the learning rate.
+        # Keras is still going through the old list.
+        beginning = callbacks.callbacks
+        callbacks.callbacks = [*(each for each in beginning if each is not self), self]
+        beginning.append(keras.callbacks.LambdaCallback(on_train_begin=lambda _: progress.remind_callbacks()))
 
     def _warm_start(self, model: Any) -> None:
         source = self._init_from
@@ -76,10 +82,11 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             return
         with ExitStack() as stack:
             opened = source if isinstance(source, Source) else stack.enter_context(api.open(source))  # type: ignore[arg-type]
-            is_of_a_state = any(key.startswith("model/") for key in opened)
+            is_of_a_state = opened.format != "keras" and any(key.startswith("model/") for key in opened)
             api.warm_start(opened, {"model": model} if is_of_a_state else model)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.model._initial_epoch = None  # it has been read, and must not outlast a fit() that fails
         self._progress.begin(epoch)
         self._first_step = self._step - self._progress.batch
 
@@ -88,7 +95,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._progress.batch = min(batch + 1, length or batch + 1)
         self._step = self._first_step + self._progress.batch
         # The last batch is saved with the epoch's end, which has the validation's metrics.
-        if length and self._progress.batch < length:
+        if not length or self._progress.batch < length:
             self.manager.maybe_save(self._step, self._state)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -103,67 +110,23 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self.manager.wait()
 
 
-class _Progress:
-    """`epoch` and `batch` count those that are done."""
-
-    def __init__(self, model: Any, batches: Any) -> None:
-        self._model = model
-        self._feeder = getattr(batches, "data_adapter", None)
-        self._metrics: list[Any] = []
-        self.epoch = self.batch = 0
-
-    def state_dict(self) -> dict[str, Any]:
-        running = self._model.metrics_variables if self.batch else []
-        return {
-            "epoch": self.epoch,
-            "batch": self.batch,
-            "shuffles": getattr(
-                self._feeder, "_epoch", None
-            ),  # seeds the order, and starts again in each fit()
-            "metrics": [variable.numpy() for variable in running],
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.epoch, self.batch, self._metrics = state["epoch"], state["batch"], state["metrics"]
-        if state["shuffles"] is not None and hasattr(self._feeder, "_epoch"):
-            self._feeder._epoch = state["shuffles"]  # type: ignore[union-attr]
-
-    def begin(self, epoch: int) -> None:
-        """Keras has just reset the metrics, also for an epoch that is resumed in the middle."""
-        values, self._metrics = self._metrics, []
-        self.epoch, variables = epoch, self._model.metrics_variables
-        if [value.shape for value in values] == [tuple(variable.shape) for variable in variables]:
-            for variable, value in zip(variables, values, strict=True):
-                variable.assign(value)
+def _build(model: Any, batches: Any) -> None:
+    """On TensorFlow, `fit` builds the model and its metrics only in its first step."""
+    if keras.backend.backend() == "tensorflow":
+        # One with a train_step of its own may have no call(). If it lacks variables, the restore says so.
+        with suppress(Exception):
+            model._symbolic_build(data_batch=batches._distributed_dataset.element_spec)
 
 
-def _batches_of_fit() -> Any:
-    """Keras shows callbacks nothing of the data, so the iterator is taken from the `fit` that is calling."""
+def _parts_of_fit() -> tuple[Any, Any]:
+    """Its batches and its callbacks. Keras shows a callback neither, so they are taken from the caller."""
     frame: Any = sys._getframe()
-    while frame and not isinstance(frame.f_locals.get("epoch_iterator"), EpochIterator):
+    while frame:
+        batches, callbacks = (frame.f_locals.get(name) for name in ("epoch_iterator", "callbacks"))
+        if isinstance(batches, EpochIterator) and isinstance(callbacks, keras.callbacks.CallbackList):
+            return batches, callbacks
         frame = frame.f_back
-    return frame.f_locals["epoch_iterator"] if frame else None
-
-
-def _go_on(batches: Any, progress: _Progress) -> None:
-    """Makes the next epoch leave out the batches that are done."""
-    if progress.batch or batches.steps_per_epoch:
-        batches._enumerate_iterator = partial(_rest_of_epoch, batches, progress.batch)
-
-
-def _rest_of_epoch(batches: Any, done: int) -> Iterator[Any]:
-    del batches._enumerate_iterator
-    generators = RandomState()
-    restored = generators.state_dict()
-    # JAX's iterator gives the batches of one execution at once. A stream goes on from wherever it is.
-    is_grouped = keras.backend.backend() == "jax"
-    reads = 0 if batches.steps_per_epoch else 1 if is_grouped else batches.steps_per_execution
-    for first, last, iterator in batches._enumerate_iterator():
-        if first < done:
-            for _ in range(reads):
-                next(iterator)
-            continue
-        if restored:  # starting the iterator, and reading, have drawn from them
-            generators.load_state_dict(restored)
-            restored = {}
-        yield first, last, iterator
+    raise UnsupportedError(
+        "KerasCallback works only in Keras's own fit(). In a loop of your own, call the manager's resume() "
+        "and maybe_save()."
+    )

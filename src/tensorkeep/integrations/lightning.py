@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-import argparse
 import importlib
 import importlib.util
+import inspect
+import io
 import os
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from tensorkeep import api
-from tensorkeep.errors import UnsupportedError, warn
+from tensorkeep.errors import MismatchError, first_few
 from tensorkeep.formats.native.writer import delete_checkpoint
 from tensorkeep.frameworks import active_adapters
+from tensorkeep.integrations import lightning_hyperparameters as hyperparameters
+from tensorkeep.integrations.lightning_hyperparameters import LEFT_OUT
 from tensorkeep.source.entry import Spec
 from tensorkeep.source.source import Source
 from tensorkeep.state.build import Builder
@@ -23,67 +28,77 @@ from tensorkeep.state.claims import Terms
 from tensorkeep.state.places import TensorPlace
 from tensorkeep.state.plan import Plan
 from tensorkeep.state.walk import Walk
-from tensorkeep.storage import PathLike, locate
+from tensorkeep.storage import PathLike, locate, urls
 from tensorkeep.transfer.fill import carry_out
 
 _PACKAGES = {"lightning": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
-_HYPERPARAMETERS = {
-    "hyper_parameters": "hparams_type",
-    "datamodule_hyper_parameters": "datamodule_hparams_type",
-}
-_STRIDES = "optimizer_strides"
+_STRIDES, _FORMS = "optimizer_strides", "hyperparameter_forms"
+
+_Module = TypeVar("_Module")
 
 
-def _bases_in_use() -> list[Any]:
+def _plugins_in_use() -> list[Any]:
     """Lightning is published under two names, and each has a `CheckpointIO` of its own."""
     homes = [home for package, home in _PACKAGES.items() if package in sys.modules or home in sys.modules]
     homes = homes or [home for package, home in _PACKAGES.items() if importlib.util.find_spec(package)][:1]
     if not homes:
         raise ImportError("LightningCheckpointIO needs Lightning. Install it with `pip install lightning`.")
-    return [importlib.import_module(f"{home}.plugins").CheckpointIO for home in homes]
+    return [importlib.import_module(f"{home}.plugins") for home in homes]
 
 
-_CheckpointIO = _bases_in_use()[0]
+_CheckpointIO = _plugins_in_use()[0].CheckpointIO
 
 
 class LightningCheckpointIO(_CheckpointIO):  # type: ignore[misc,valid-type]
     """`Trainer(plugins=[LightningCheckpointIO()])`. Each `.ckpt` is then a checkpoint's folder.
 
-    The files that Lightning wrote without it load too, and none of their code is run.
+    A file that Lightning wrote without the plugin is loaded by Lightning.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        for base in _bases_in_use():
-            base.register(LightningCheckpointIO)
+        for plugins in _plugins_in_use():
+            plugins.CheckpointIO.register(LightningCheckpointIO)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
     ) -> None:
-        if storage_options is not None:
-            raise TypeError("LightningCheckpointIO takes no storage_options.")
-        checkpoint = _with_plain_hyperparameters(checkpoint)
-        if os.path.isfile(path):  # from before the plugin. A folder could not replace it in one step.
-            api.save(path, checkpoint, format="torch")
+        checkpoint = dict(checkpoint)
+        metadata = {_FORMS: hyperparameters.make_plain(checkpoint), _STRIDES: _odd_strides(checkpoint)}
+        save = partial(
+            api.save,
+            state=checkpoint,
+            format="tensorkeep",
+            metadata=metadata,
+            storage_options=storage_options,
+        )
+        if urls.as_url(path) or (os.path.isdir(path) and not os.path.islink(path)):
+            save(path)
         else:
-            api.save(path, checkpoint, format="tensorkeep", metadata={_STRIDES: _odd_strides(checkpoint)})
+            _save_beside(Path(path).expanduser(), save)
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """Tensors come in host memory, unless `map_location` is a device. No code is ever run."""
+        """Tensors come in host memory, but the weights go to `map_location` if that is a device."""
+        if os.path.isfile(path):
+            load: Callable[..., dict[str, Any]] = _plugins_in_use()[0].TorchCheckpointIO().load_checkpoint
+            return load(path, map_location or "cpu", **_if_taken(load, weights_only=weights_only))
         with api.open(path) as source:
             checkpoint: dict[str, Any] = _load_on_host(source)
-            strides = source.metadata.get(_STRIDES, {})
+            metadata = source.metadata
+        hyperparameters.revive(checkpoint, metadata.get(_FORMS, {}))
         # Fused optimizers go silently wrong unless a moment has its parameter's strides.
+        strides = metadata.get(_STRIDES, {})
         for spot, state, name in _optimizer_tensors(checkpoint):
             if spot in strides:
                 moment = state[name]
                 state[name] = moment.new_empty_strided(moment.shape, strides[spot]).copy_(moment)
         if isinstance(map_location, str | torch.device):
-            from lightning_utilities import apply_to_collection
-
-            checkpoint = apply_to_collection(checkpoint, torch.Tensor, lambda each: each.to(map_location))
+            weights = checkpoint.get("state_dict", {})
+            weights.update(
+                {name: each.to(map_location) for name, each in weights.items() if torch.is_tensor(each)}
+            )
         return checkpoint
 
     def remove_checkpoint(self, path: PathLike) -> None:
@@ -91,6 +106,52 @@ class LightningCheckpointIO(_CheckpointIO):  # type: ignore[misc,valid-type]
             os.remove(path)
         else:
             delete_checkpoint(locate(path))
+
+    @staticmethod
+    def load_module(module: type[_Module], path: PathLike, /, **options: Any) -> _Module:
+        """Does `module.load_from_checkpoint(path, **options)`, which by itself asks no plugin."""
+        load: Callable[..., _Module] = module.load_from_checkpoint  # type: ignore[attr-defined]
+        if os.path.isfile(path):
+            return load(path, **options)
+        with api.open(path) as source:
+            forms = source.metadata.get(_FORMS, {}).get(module.CHECKPOINT_HYPER_PARAMS_KEY, {})  # type: ignore[attr-defined]
+        if lacking := [name for name in forms if forms[name] == LEFT_OUT and name not in options]:
+            raise MismatchError(
+                f"{path} lacks the hyperparameters {first_few(lacking)}, which could not be stored without "
+                "pickle. Pass them as keyword arguments."
+            )
+        stand_in = io.BytesIO()
+        torch.save(_Loading(os.fspath(path), options.pop("map_location", None)), stand_in)
+        stand_in.seek(0)
+        return load(stand_in, **options | _if_taken(load, weights_only=False))
+
+
+class _Loading(NamedTuple):
+    """Unpickling it loads the checkpoint. Lightning unpickles only this, and no tensor is copied."""
+
+    path: str
+    map_location: Any
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return LightningCheckpointIO().load_checkpoint, tuple(self)
+
+
+def _if_taken(function: Any, **options: Any) -> dict[str, Any]:
+    """Older versions of Lightning lack some arguments."""
+    return {name: value for name, value in options.items() if name in inspect.signature(function).parameters}
+
+
+def _save_beside(path: Path, save: Callable[[Path], None]) -> None:
+    """Lightning takes whatever has the name for a checkpoint, so a folder gets it only once it is whole."""
+    beside = path.with_name(f".{path.name}.new")
+    save(beside)
+    path.unlink(missing_ok=True)  # a link, or a file from before the plugin
+    try:
+        beside.rename(path)
+    except OSError:  # a mount that cannot rename folders
+        save(path)
+        delete_checkpoint(locate(beside))
+    locate(path.parent).sync()
 
 
 def _load_on_host(source: Source) -> Any:
@@ -120,42 +181,3 @@ def _odd_strides(checkpoint: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         for spot, state, name in _optimizer_tensors(checkpoint)
         if not state[name].is_contiguous()
     }
-
-
-def _with_plain_hyperparameters(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Resuming does not need them, so one that would have to be pickled must not cost the checkpoint."""
-    checkpoint = dict(checkpoint)
-    for field, type_field in _HYPERPARAMETERS.items():
-        if field not in checkpoint:
-            continue
-        checkpoint.pop(type_field, None)
-        kept = {}
-        for name, value in _as_plain(checkpoint[field]).items():
-            if _can_store(plain := _as_plain(value)):
-                kept[name] = plain
-            else:
-                warn(
-                    f"The hyperparameter {name!r}, a {type(value).__name__}, is not stored, since nothing is "
-                    f"pickled. Leave it out with save_hyperparameters(ignore={name!r})."
-                )
-        checkpoint[field] = kept
-    return checkpoint
-
-
-def _as_plain(value: Any) -> Any:
-    omegaconf = sys.modules.get("omegaconf")
-    if omegaconf and omegaconf.OmegaConf.is_config(value):
-        return omegaconf.OmegaConf.to_container(value)
-    if isinstance(value, argparse.Namespace):
-        return {name: _as_plain(item) for name, item in vars(value).items()}
-    return value
-
-
-def _can_store(value: Any) -> bool:
-    if hasattr(type(value), "state_dict"):  # a module would come back as a dict of its weights
-        return False
-    try:
-        with api.tree_of(value):
-            return True
-    except UnsupportedError:
-        return False

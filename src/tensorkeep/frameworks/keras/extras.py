@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -14,8 +16,21 @@ class Extra:
     def __init__(self, layer: Any) -> None:
         self.layer = layer
 
+    def is_given(self) -> bool:
+        """Whether the layer's constructor was given it, so that it is the same in every instance."""
+        return False
+
+    def is_empty(self) -> bool:
+        return False
+
 
 class _Vocabulary(Extra):
+    def is_given(self) -> bool:
+        return self.layer.input_vocabulary is not None
+
+    def is_empty(self) -> bool:
+        return not self.layer.lookup_table.size()
+
     def state_dict(self) -> dict[str, Any]:
         layer = self.layer
         tokens = layer.get_vocabulary() if layer.lookup_table.size() else []
@@ -31,6 +46,9 @@ class _Vocabulary(Extra):
 
 
 class _Bins(Extra):
+    def is_empty(self) -> bool:
+        return self.layer.bin_boundaries is None
+
     def state_dict(self) -> dict[str, Any]:
         bounds = self.layer.bin_boundaries
         return {"bin_boundaries": None if bounds is None else [float(each) for each in bounds]}
@@ -50,14 +68,38 @@ class _OwnValues(Extra):
         reload(self.layer, state)
 
 
+class _Assets(Extra):
+    """The files that a layer's own `save_assets` writes."""
+
+    def state_dict(self) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.layer.save_assets(folder)
+            files = sorted(file for file in Path(folder).rglob("*") if file.is_file())
+            return {file.relative_to(folder).as_posix(): np.fromfile(file, np.uint8) for file in files}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name).resolve()
+            for relative, data in state.items():
+                file = (folder / relative).resolve()
+                if not file.is_relative_to(folder):
+                    raise ValueError(f"the asset {relative!r} is not inside its folder")
+                file.parent.mkdir(parents=True, exist_ok=True)
+                data.tofile(file)
+            self.layer.load_assets(name)
+
+
 def extras_of(layer: Any) -> dict[str, Extra]:
     if isinstance(layer, LOOKUPS):
         return {"adapted": _Vocabulary(layer)}
     if isinstance(layer, keras.layers.Discretization) and layer.num_bins is not None:
         return {"adapted": _Bins(layer)}
+    extras: dict[str, Extra] = {}
     if _has_custom(layer, "save_own_variables") and (values := _OwnValues(layer)).state_dict():
-        return {"own_variables": values}
-    return {}
+        extras["own_variables"] = values
+    if _has_custom(layer, "save_assets") and _has_custom(layer, "load_assets"):
+        extras["assets"] = _Assets(layer)
+    return extras
 
 
 def refresh(layer: Any) -> None:
@@ -66,6 +108,13 @@ def refresh(layer: Any) -> None:
         reload(layer, {})
     elif isinstance(layer, keras.layers.Normalization):
         layer.finalize_state()
+
+
+def retrace(model: Any) -> None:
+    """Its compiled functions have taken a vocabulary or a mean for a constant."""
+    for name in ("train", "test", "predict"):
+        if getattr(model, f"{name}_function", None) is not None:
+            getattr(model, f"make_{name}_function")(force=True)
 
 
 def needs_refresh(layer: Any) -> bool:
@@ -91,5 +140,6 @@ def as_array(value: Any) -> Any:
 
 def _has_custom(layer: Any, method: str) -> bool:
     """With LoRA those methods merge the factors into the kernel, and training could not go on as it was."""
-    is_keras = getattr(type(layer), method).__module__.startswith("keras.src.")
+    function = getattr(type(layer), method, None)
+    is_keras = function is None or function.__module__.startswith("keras.src.")
     return not is_keras and not getattr(layer, "lora_enabled", False)

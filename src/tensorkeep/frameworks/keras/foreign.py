@@ -136,12 +136,26 @@ class _Finder:
                     plan.offer(place, node, key)
             elif is_optional and not is_stored(key, plan):
                 left_alone.append(key)
+                if isinstance(place.target, extras.Extra):
+                    self._report_extra(place, key)
             else:
                 plan.offer(place, None, key)
         if left_alone:
             plan.remarks.append(
                 f"This format has no record of {first_few(left_alone)}, which stay as they are."
             )
+
+    def _report_extra(self, place: Place, key: str) -> None:
+        """The weights may mean nothing with another vocabulary, so this is never passed over in silence."""
+        plan, extra = self._plan, place.target
+        if extra.is_given() or plan.skip.covers(key, place):
+            return
+        lack = f"{key!r} is not among the weights of a file that Keras or TensorFlow wrote"
+        if extra.is_empty():
+            plan.offer(place, None, key)
+            plan.hints.append(f"{lack}. Call the layer's adapt() first, or use keras.saving.load_model().")
+        else:
+            plan.surprises.append(f"{lack}. It stays as it is, and must be what the saved model had.")
 
     def _leaves(
         self, place: Any, key: str, seen: set[Place], *, is_optional: bool
@@ -159,7 +173,8 @@ class _Finder:
             yield key, place, is_optional
             return
         for name, child in place.children.items():
-            yield from self._leaves(child, join(key, name), seen, is_optional=is_optional)
+            is_carried = name == "states" and isinstance(target, keras.layers.RNN)
+            yield from self._leaves(child, join(key, name), seen, is_optional=is_optional or is_carried)
 
 
 class _ObjectGraph(_Finder):

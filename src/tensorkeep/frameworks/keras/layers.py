@@ -9,7 +9,7 @@ import keras
 
 from tensorkeep.frameworks.keras import anatomy, extras, foreign
 from tensorkeep.frameworks.keras.owners import Owner
-from tensorkeep.source.tree import Branch, Node, join
+from tensorkeep.source.tree import Branch, Node, edges, join
 from tensorkeep.state.holders import holder_within, hosts_trackables
 from tensorkeep.state.places import CannotStore, Place
 from tensorkeep.state.stateful import Order
@@ -88,12 +88,24 @@ class LayerPlace(Owner):
         is_filled = any(child in builder.plan.taken for child in self.children.values())
         if is_filled and extras.needs_refresh(self.target) and "own_variables" not in self._extras:
             builder.later(Order.MODULE, self, partial(extras.refresh, self.target))
+        if isinstance(self.target, keras.Model) and self._changes_constants(builder.plan):
+            builder.later(Order.LOADER, self, partial(extras.retrace, self.target))
         return self.target
+
+    def _changes_constants(self, plan: Plan) -> bool:
+        inner = (node for _, node in edges(self, "") if isinstance(node, LayerPlace))
+        return any(
+            child in plan.taken
+            for place in inner
+            if place._extras or extras.needs_refresh(place.target)
+            for child in place.children.values()
+        )
 
 
 def describe_layer(layer: Any, key: str, walk: Walk) -> Place:
-    if hasattr(layer, "jax_state_sync"):  # during fit() on JAX, the values are not in the variables
-        layer.jax_state_sync()
+    if keras.backend.backend() == "jax" and isinstance(layer, keras.Model):
+        # During fit() the values are not in the variables. The second name is that of older versions.
+        (getattr(layer, "state_sync", None) or layer.jax_state_sync)()
     nesting = walk.shared.get(_NESTING, 0)
     place = walk.remember(LayerPlace(layer, walk, is_outermost=not nesting))
     walk.shared[_NESTING] = nesting + 1

@@ -84,10 +84,15 @@ def describe_variable(variable: Any, key: str, walk: Walk) -> Place:
     walk.shared.setdefault(_SEEN, {})[id(variable)] = variable
     if held := _held_in_place(variable):
         return walk.visit(variable._value, key, held)
+    place: TensorPlace
     if variable.name == SEED:  # int64 on TensorFlow, uint32 on JAX and int32 on torch
         place = CopiedVariable(variable, "int64")
     elif _is_integer(variable):
         place = _Integer(variable, "int64" if variable.name in _COUNTERS else variable._dtype)
+    elif keras.backend.backend() == "jax" and hasattr(variable._value, "sharding"):
+        from tensorkeep.frameworks.keras.on_jax import place_of
+
+        place = place_of(variable)
     else:
         place = CopiedVariable(variable, variable._dtype)
     return walk.share(id(variable), place, key)
@@ -99,8 +104,13 @@ def _is_integer(variable: Any) -> bool:
 
 def _held_in_place(variable: Any) -> Any:
     """How the backend describes the variable's tensor, if filling that tensor is all that it takes."""
-    if variable.name == SEED or _is_integer(variable) or keras.backend.backend() != "torch":
+    backend = keras.backend.backend()
+    if variable.name == SEED or _is_integer(variable) or backend not in ("tensorflow", "torch"):
         return None
+    if backend == "tensorflow":
+        from tensorkeep.frameworks.tensorflow.variables import describe_variable
+
+        return describe_variable
     from tensorkeep.frameworks.torch.tensors import describe_tensor
 
     return lambda tensor, key, walk: describe_tensor(tensor, key, walk, as_data=True)
