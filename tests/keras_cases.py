@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from helpers import assert_same, auto, flip_bit, keys_of
 from keras import layers, optimizers
-from keras_runs import BATCHES, EPOCHS, X, Y, fit, network
+from keras_runs import BATCHES, EPOCHS, X, Y, fit, loop, network
 
 import tensorkeep as tk
 from tensorkeep.integrations import KerasCallback
@@ -131,8 +131,18 @@ def test_a_killed_run_ends_bit_identical(killed_runs, unbroken, tmp_path):
     assert_same(values(model), unbroken[1])
 
 
+def test_a_loop_of_ones_own_ends_bit_identical(killed_runs, tmp_path):
+    model = network(seed=1)
+    assert loop(model, tmp_path / "unbroken", 4) == 0
+    expected = values(model)
+    keras.utils.set_random_seed(2)
+    run = shutil.copytree(killed_runs / f"{BACKEND}.loop", tmp_path / "run")
+    assert loop(scramble(model), run, 4) == 2
+    assert_same(values(model), expected)
+
+
 def test_a_checkpoint_of_each_backend_restores_on_this_one(killed_runs, path):
-    for run in killed_runs.iterdir():
+    for run in (run for run in killed_runs.iterdir() if not run.suffix):
         model = network()
         with tk.open(run) as source:
             tk.restore(source.select("model"), model)
@@ -764,7 +774,7 @@ def test_a_stateful_rnn_keeps_its_states_which_a_keras_file_lacks(path, tmp_path
     )
     first.layers[0].states[0].assign(np.ones((2, 2), "float32"))
     first.save_weights(tmp_path / "a.weights.h5")
-    assert "no record of 'layers/0/states/0'" in str(tk.restore(tmp_path / "a.weights.h5", second))
+    assert "'layers/0/states/0', which stay" in str(tk.restore(tmp_path / "a.weights.h5", second))
     assert_same(second.get_weights(), first.get_weights())
     tk.save(path, first)
     tk.restore(path, second)

@@ -38,6 +38,17 @@ def fit(model, *callbacks, epochs=EPOCHS):
     return model.fit(X, Y, batch_size=len(X) // BATCHES, epochs=epochs, callbacks=list(callbacks), verbose=0)
 
 
+def loop(model, folder, steps):
+    """Without the callback. Returns the step that it has resumed from."""
+    state = {"model": model, "rng": tk.RandomState()}
+    with tk.CheckpointManager(folder, every_steps=1) as manager:
+        done = manager.resume(state)
+        for step in range(done + 1, steps + 1):
+            model.train_on_batch(X[step::BATCHES], Y[step::BATCHES])
+            manager.maybe_save(step, state)
+    return done
+
+
 class Killer(keras.callbacks.Callback):
     def __init__(self, manager):
         super().__init__()
@@ -51,5 +62,6 @@ class Killer(keras.callbacks.Callback):
 
 
 if __name__ == "__main__":
+    loop(network(seed=1), f"{sys.argv[1]}.loop", 2)
     manager = tk.CheckpointManager(sys.argv[1], every_steps=7)
     fit(network(seed=1), KerasCallback(manager), Killer(manager))

@@ -187,6 +187,21 @@ def test_a_hyperparameter_that_needs_pickle_is_never_replaced_by_its_default(opt
     assert load_module(Net, tmp_path / "last.ckpt", option=option).hparams.width == 3
 
 
+def test_the_weights_alone_and_a_data_module(tmp_path):
+    class Data(L.LightningDataModule):
+        def __init__(self, size=1):
+            super().__init__()
+            self.save_hyperparameters()
+
+    trainer, net, path = train(tmp_path, 1), Net(), tmp_path / "last.ckpt"
+    trainer.datamodule = Data(5)
+    trainer.save_checkpoint(path)
+    assert load_module(Data, path).hparams.size == 5
+    with tk.open(path) as source:
+        tk.restore(source.select("state_dict"), net)
+    assert_same(net.state_dict(), trainer.lightning_module.state_dict())
+
+
 def test_fabric_saves_and_loads(path):
     fabric, (first, second) = L.Fabric(accelerator="cpu", plugins=[LightningCheckpointIO()]), (Net(), Net())
     fabric.save(path, {"model": first, "step": 3})
