@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import time
 import traceback
 import warnings
 from contextlib import closing
@@ -17,6 +18,7 @@ from test_format_contract import SAMPLES, TENSORS, Sample
 import tensorkeep as tk
 from tensorkeep.storage import locate
 from tensorkeep.storage.bucket import client
+from tensorkeep.threads import run_tasks
 
 IMPATIENT = {"retry_seconds": 0}
 
@@ -178,6 +180,7 @@ def test_an_outage_is_waited_out_for_ten_minutes(s3, proxy, monkeypatch, caplog)
 
     tk.save(s3.url, state_of(1))
     monkeypatch.setattr(client, "time", clock := Clock())
+    monkeypatch.setattr(client, "pause", clock.sleep)
     proxy.spoil = lambda request: "503" if clock.now < 590 else None
     assert_same(tk.load(s3.url), state_of(1))
     assert "503 SlowDown. Trying again" in caplog.text
@@ -185,6 +188,35 @@ def test_an_outage_is_waited_out_for_ten_minutes(s3, proxy, monkeypatch, caplog)
     with pytest.raises(ConnectionError, match="429"):
         tk.load(s3.url)
     assert clock.now - started == pytest.approx(600, abs=1)
+
+
+def test_one_task_that_fails_ends_the_retries_of_the_others(s3, proxy):
+    proxy.spoil = lambda request: "503" if request.path.endswith("/a") else None
+
+    def fail():
+        while not proxy.faults:
+            time.sleep(0.01)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_tasks([lambda: locate(s3.url, {"retry_seconds": 30}).write("a", b"1"), fail])
+    assert len(proxy.faults) < 10  # the pauses double, so 30 s would see more
+
+
+def test_a_program_may_end_in_the_middle_of_its_work(s3):
+    code = """
+        import sys, numpy as np, tensorkeep as tk
+        manager = tk.CheckpointManager(sys.argv[1])
+        manager.save(1, {"w": np.zeros(1_200_000)})
+        manager.wait()
+        follower = tk.follow(sys.argv[1], lease_seconds=0.01)
+        step, source = next(follower)
+        source["w"][:150_000]
+        manager.save(2, {"w": np.ones(1_200_000)})
+    """
+    assert run_python(code, s3.url).stderr == ""
+    assert tk.load(s3.url)["w"].all()
+    assert not [key for key in s3.keys() if "leases" in key]  # noqa: SIM118
 
 
 @pytest.mark.parametrize("fault", ["400", "403", "500", "cut request"])

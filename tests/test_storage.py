@@ -1,9 +1,11 @@
 """One contract for every kind of place: the folder itself, and then what the library does on top of it."""
 
 import itertools
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import mounts
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 from helpers import assert_same
 
 import tensorkeep as tk
-from tensorkeep.storage import CannotReplace, locate, locate_parent
+from tensorkeep.storage import CannotReplace, local, locate, locate_parent
 
 
 @pytest.fixture(params=["disk", "mount", "moto", "seaweedfs", "azurite"])
@@ -197,3 +199,61 @@ def test_other_formats(root, kind, format):
             assert_same({name: source[name].read() for name in "ab"}, tensors)
     written = locate(f"{root}/model" if format == "huggingface" else root).names()
     assert len(written) == (3 if options else 1)
+
+
+def test_a_mount_that_cannot_delete_takes_new_checkpoints(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        refused = mounts.restrict(patch, deletes=False)
+        for steps in ((1, 2), (3,)):
+            with tk.CheckpointManager(tmp_path) as manager:
+                assert manager.resume(state_of(0)) == steps[0] - 1
+                for step in steps:
+                    manager.save(step, state_of(step))
+        with pytest.raises(PermissionError):
+            tk.CheckpointManager(tmp_path, keep_last=1, background=False).save(4, state_of(4))
+    assert min(refused[name] for name in ("replace", "unlink", "fsync")) > 0
+    assert manager.steps == [1, 2, 3, 4]
+    tk.verify(tmp_path)
+
+
+def test_a_rename_that_fails_after_succeeding_is_a_commit(path, monkeypatch):
+    def replace(*paths):
+        os.rename(*paths)
+        raise FileNotFoundError
+
+    monkeypatch.setattr(os, "replace", replace)
+    for step in (1, 2):
+        tk.save(path, state_of(step))
+    assert_same(tk.load(path), state_of(2))
+    assert len(os.listdir(path)) == 3
+
+
+def test_as_on_windows(path, monkeypatch):
+    """No vectored calls, no folder to sync, and a scanner that holds each file for a moment."""
+    attempts = itertools.count()
+
+    def replace(*paths):
+        if not next(attempts) % 2:
+            raise PermissionError
+        os.rename(*paths)
+
+    monkeypatch.setattr(local, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr(os, "open", lambda *arguments: pytest.fail("Windows cannot open a folder."))
+    for name in ("writev", "preadv", "posix_fadvise"):
+        monkeypatch.delattr(os, name, raising=False)
+    for step in (1, 2):
+        tk.save(path, state_of(step))
+    loaded = tk.load(path)
+    monkeypatch.undo()
+    assert_same(loaded, state_of(2))
+
+
+def test_as_on_macos(path, monkeypatch):
+    fcntl, flushes = pytest.importorskip("fcntl"), []
+    monkeypatch.setattr(local, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda file, command: flushes.append(command))
+    monkeypatch.setattr(os, "fsync", lambda file: pytest.fail("fsync stops at the drive's cache."))
+    tk.save(path, state_of(1))
+    assert flushes == [51] * 6  # three files, the folder twice, and its parent

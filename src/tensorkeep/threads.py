@@ -12,6 +12,13 @@ from collections.abc import Callable, Sequence
 Task = Callable[[], object]
 
 _MOST_THREADS = 8  # enough to saturate a socket's memory bandwidth or a fast disk
+_STOP: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("stop")
+
+
+def pause(seconds: float) -> None:
+    """Sleeps. In a task of `run_tasks`, it raises as soon as the others have failed or been interrupted."""
+    if _STOP.get(threading.Event()).wait(seconds):
+        raise InterruptedError("The work was abandoned.")
 
 
 def thread_count() -> int:
@@ -36,7 +43,7 @@ class Job:
             run = contextvars.copy_context().run  # which carries the caller's progress bar
             threading.Thread(target=run, args=(self._run,), name=self._name, daemon=False).start()
         except RuntimeError:  # the interpreter is shutting down, or the process is out of threads
-            self._run()
+            contextvars.copy_context().run(self._run)
         self._started = True
 
     @property
@@ -45,7 +52,7 @@ class Job:
 
     def wait(self) -> None:
         if not self._started:  # there may be a thread or not; whoever comes first does the work
-            self._run()
+            contextvars.copy_context().run(self._run)
         self._done.wait()
 
     def _run(self) -> None:
@@ -71,6 +78,7 @@ def run_tasks(tasks: Sequence[Task], stop: threading.Event | None = None) -> Non
     errors: list[BaseException] = []
 
     def work() -> None:
+        _STOP.set(stop)  # in the job's own context
         try:
             while not stop.is_set() and (task := next(queue, None)) is not None:
                 task()

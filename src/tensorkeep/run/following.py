@@ -24,6 +24,7 @@ from tensorkeep.storage import Folder, PathLike, StorageOptions, locate
 logger = logging.getLogger("tensorkeep")
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
+_LONGEST_REMOTE_PAUSE = 5.0  # each look at a bucket is paid for
 
 _AT_HAND: dict[tuple[str, int], str | None] = {}
 """By run and step, the ids of the saves that this process's followers are looking at."""
@@ -92,11 +93,12 @@ def _checkpoints(
                 lease.move(start := (branch, step + 1))
                 idle_since, pause = time.monotonic(), _SHORTEST_PAUSE
                 continue
-            left = _LONGEST_PAUSE if timeout is None else idle_since + timeout - time.monotonic()
+            longest = _LONGEST_REMOTE_PAUSE if folder.is_remote else _LONGEST_PAUSE
+            left = longest if timeout is None else idle_since + timeout - time.monotonic()
             if left <= 0:
                 return
             time.sleep(min(pause, left))
-            pause = min(1.5 * pause, _LONGEST_PAUSE)
+            pause = min(1.5 * pause, longest)
     finally:
         lease.end()
 

@@ -18,6 +18,7 @@ from tensorkeep.storage import forks
 from tensorkeep.storage.bucket.faults import Changed, Fault, Unavailable, fault_of
 from tensorkeep.storage.bucket.settings import VARIABLES, Settings
 from tensorkeep.storage.urls import Url
+from tensorkeep.threads import pause
 
 logger = logging.getLogger("tensorkeep")
 
@@ -55,7 +56,7 @@ class Patience:
         level = logging.WARNING if waited > _QUIET_SECONDS else logging.DEBUG
         logger.log(level, "%s: %s. Trying again for up to %.0f s.", self._url, cause, seconds - waited)
         jitter = 0.5 + os.urandom(1)[0] / 512  # not from `random`: a save must not change the run
-        time.sleep(min(self._pause * jitter, seconds - waited))
+        pause(min(self._pause * jitter, seconds - waited))
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         return True
 
