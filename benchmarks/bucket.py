@@ -82,13 +82,17 @@ def extra_memory(place: Any, megabytes: int, call: str) -> float:
     state = tensors(megabytes // 4, 4 * MB)[1]
     tk.save(f"{place.url}-warm", {"n": 1}, storage_options=place.options)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    getattr(tk, call)(place.url, state, storage_options=place.options)
+    given = {"storage_options": place.options}
+    if call == "convert":  # which has no tensor's memory to send from
+        tk.save(f"{place.url}.safetensors", tk.open(place.url, **given), **given)
+    else:
+        getattr(tk, call)(place.url, state, **given)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return (peak - before) / (MB if sys.platform == "darwin" else 1024)
 
 
 def measure_memory(place: Any, megabytes: int) -> None:
-    for call in ("save", "restore"):
+    for call in ("save", "restore", "convert"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             extra = pool.submit(extra_memory, place, megabytes, call).result()
         print(f"{megabytes} MB, {call}: {extra:.0f} MB of memory beyond the state")

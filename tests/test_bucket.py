@@ -163,6 +163,7 @@ def test_bad_places(s3, proxy, monkeypatch):
     for url in ("s3:///a", "s3://me:hunter2@ckpt/a", "s3://ckpt/a?X-Amz-Signature=hunter2"):
         assert_refused(url, ValueError, "s3://bucket/path")
     assert_refused("s3://ckpt/a/../b", ValueError, r"'\.\.'")
+    assert_refused(s3.url, ConnectionError, "provider fails", credential_provider=lambda: {}["hunter2"])
     proxy.spoil = lambda request: "403"
     assert_refused(s3.url, PermissionError, "denied.*403.*credentials")
     monkeypatch.setattr(client, "_CLIENTS", [])
@@ -174,6 +175,28 @@ def test_keys_that_may_only_read_fail_before_a_save_is_due(s3, proxy):
     proxy.spoil = lambda request: "403" if request.method == "PUT" else None
     with pytest.raises(PermissionError, match="denied"):
         tk.CheckpointManager(s3.url, every_steps=1000).maybe_save(1, state_of(1))
+
+
+def test_keys_that_may_not_delete_take_new_checkpoints(s3, proxy):
+    proxy.spoil = lambda request: "403" if request.method == "DELETE" else None
+    with tk.CheckpointManager(s3.url) as manager:
+        for step in (1, 2):
+            manager.save(step, state_of(step))
+    with pytest.raises(PermissionError, match="denied"):
+        tk.CheckpointManager(s3.url, keep_last=1, background=False).save(3, state_of(3))
+    assert manager.steps == [1, 2, 3]
+    tk.verify(s3.url)
+
+
+def test_gs_urls_reach_their_endpoint(s3, proxy):
+    """No more than that can be tested without Google's own server."""
+    proxy.spoil = lambda request: "403"
+    options = {
+        "endpoint": proxy.place.endpoint,
+        "credential_provider": lambda: {"token": "t", "expires_at": None},
+    }
+    assert_refused("gs://ckpt/run", PermissionError, "denied", **options)
+    assert {request.headers["authorization"] for request in proxy.requests} == {"Bearer t"}
 
 
 def test_listing_and_retention_past_a_thousand_objects(object_stores, use_bucket, tmp_path):

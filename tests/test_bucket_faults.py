@@ -135,7 +135,7 @@ def test_a_fault_at_any_request_never_makes_resume_go_back(s3, proxy):
     with tk.CheckpointManager(s3.url) as manager:
         for step in (1, 2):
             manager.save(step, state_of(step, 50_000))
-    for fault in ("503", "403", "cut reply"):
+    for fault in ("503", "403", "404", "cut reply"):
         for number in itertools.count():
             proxy.forget()
             proxy.spoil = nth(number, fault)
@@ -147,6 +147,15 @@ def test_a_fault_at_any_request_never_makes_resume_go_back(s3, proxy):
             if not proxy.faults:
                 break
         assert number > 5
+
+
+def test_a_gateway_that_has_lost_its_server_hides_no_checkpoint(s3, proxy):
+    with tk.CheckpointManager(s3.url, background=False) as manager:
+        manager.save(1, state_of(1))
+        for first in range(8):
+            numbers = itertools.count(-first)
+            proxy.spoil = lambda request, numbers=numbers: "404" if 0 <= next(numbers) < 4 else None
+            assert manager.resume(state_of(0)) == 1
 
 
 @pytest.mark.parametrize("name", SAMPLES)

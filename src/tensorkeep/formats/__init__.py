@@ -38,7 +38,7 @@ def own_checkpoints(folder: Folder, step: int | str | None = None) -> list[Folde
         present = folder.names()
     except (FileNotFoundError, NotADirectoryError):
         return []
-    run = list_run(folder)
+    run = list_run(folder, present)
     if run.steps:
         return list(run.steps.values()) if step is None else [run.steps[chosen_step(run, step)]]
     has_our_files = any(map(names.save_id_of, present))

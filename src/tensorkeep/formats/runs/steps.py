@@ -65,9 +65,9 @@ def lacking_manifests(run: Run) -> list[str]:
     return []
 
 
-def list_run(folder: Folder) -> Run:
-    """The committed steps. A folder that does not exist is an empty run."""
-    run = _look_at(folder)
+def list_run(folder: Folder, present: list[str] | None = None) -> Run:
+    """The committed steps. A folder that does not exist is an empty run. `present` is a fresh listing."""
+    run = _look_at(folder, present)
     # A trainer may commit one step and delete the other between two looks. That is no new run.
     while not run.steps and run.unfinished:
         run, before = _look_at(folder), run
@@ -76,9 +76,9 @@ def list_run(folder: Folder) -> Run:
     return run
 
 
-def _look_at(folder: Folder) -> Run:
+def _look_at(folder: Folder, present: list[str] | None = None) -> Run:
     try:
-        present = folder.names()
+        present = folder.names() if present is None else present
     except FileNotFoundError:
         present = []
     saved: list[tuple[int, int, str]] = []

@@ -94,12 +94,16 @@ class Client:
         self, url: Url, request: Callable[[], _Result], has_landed: Callable[[], bool] | None = None
     ) -> Any:
         """`has_landed` is asked after each failure, since only the reply may have been lost."""
-        patience = Patience(url)
+        patience, is_confirmed = Patience(url), False
         while isinstance(fault := self.attempt(url, request), Fault):
             if has_landed and fault.kind not in ("refused", "no bucket") and has_landed():
                 return None
-            if fault.kind == "absent" and not self._has_bucket:  # some replies do not say what is absent
-                self.has_any(url)
+            if fault.kind == "absent" and not is_confirmed and (fault.is_vague or not self._has_bucket):
+                self.has_any(url)  # which waits for the server, or raises if it is the bucket that is absent
+                if is_confirmed := fault.is_vague:
+                    continue
+            if fault.kind == "no bucket" and fault.is_vague and self._has_bucket:
+                fault = fault._replace(kind="passing")
             if fault.kind != "passing":
                 raise fault.error(url)
             seconds = self.retry_seconds

@@ -69,7 +69,8 @@ class BucketFolder(Folder):
         holders = {child for child, held in found.items() if name in held}
 
         def look(child: str) -> None:
-            if self._client.head(self.path.child(child).child(name)):
+            with suppress(FileNotFoundError):  # not by HEAD, whose 404 could be anybody's
+                self.child(child).open(name).close()
                 holders.add(child)
 
         if not is_complete:

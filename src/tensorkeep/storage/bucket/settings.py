@@ -62,6 +62,8 @@ class Settings:
         self._settle_endpoint()
         if scheme == "s3":
             self._settle_aws_credentials()
+            # The bulk call hides a refusal in a 200, and some servers lack it.
+            config.setdefault("disable_bulk_delete", True)
 
     def store(self, *, for_parts: bool) -> Any:
         """Only obstore can repeat one part of an upload. All other requests are repeated by the client."""
