@@ -22,6 +22,8 @@ from tensorkeep.threads import run_tasks
 
 IMPATIENT = {"retry_seconds": 0}
 
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
+
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
@@ -249,7 +251,7 @@ def test_no_secret_is_shown_or_stored(s3, proxy, caplog, fault):
     assert not [secret for secret in secrets.values() if secret in "".join([*shown, caplog.text])]
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
+@needs_fork
 def test_forked_children_harm_no_save_and_are_told_to_spawn(s3):
     code = """
         import gc, os, sys
@@ -290,40 +292,42 @@ def test_forked_children_harm_no_save_and_are_told_to_spawn(s3):
     assert "Traceback" not in result.stderr
 
 
+@needs_fork
 def test_a_killed_run_resumes_exactly_from_an_empty_folder(s3, tmp_path):
     pytest.importorskip("torch")
     code = """
         import hashlib, os, signal, sys
-        import torch, tensorkeep as tk
+        import torch, torch._dynamo, tensorkeep as tk
 
-        torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Dropout(), torch.nn.Linear(32, 1))
-        optimizer = torch.optim.Adam(model.parameters())
-        loader = torch.utils.data.DataLoader(
-            torch.randn(40, 8), 8, shuffle=True, num_workers=1, multiprocessing_context="fork"
-        )
-        data = tk.ResumableLoader(loader)
-        state = {"model": model, "optimizer": optimizer, "data": data, "rng": tk.RandomState()}
-        with tk.CheckpointManager(sys.argv[1], every_steps=3, keep_last=2) as manager:
-            done = manager.resume(state)
-            for step, batch in zip(range(done + 1, 19), data.forever()):
-                optimizer.zero_grad()
-                model(batch).square().mean().backward()
-                optimizer.step()
-                manager.maybe_save(step, state)
-                if step == int(sys.argv[2]):
-                    os.killpg(0, signal.SIGKILL)  # with a save in flight
-        print(done, hashlib.sha256(b"".join(p.detach().numpy() for p in model.parameters())).hexdigest())
+        def train(url, killed_at):
+            torch.manual_seed(0)
+            model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Dropout(), torch.nn.Linear(32, 1))
+            optimizer = torch.optim.Adam(model.parameters())
+            loader = torch.utils.data.DataLoader(
+                torch.randn(40, 8), 8, shuffle=True, num_workers=1, multiprocessing_context="fork"
+            )
+            data = tk.ResumableLoader(loader)
+            state = {"model": model, "optimizer": optimizer, "data": data, "rng": tk.RandomState()}
+            with tk.CheckpointManager(url, every_steps=3, keep_last=2) as manager:
+                done = manager.resume(state)
+                for step, batch in zip(range(done + 1, 19), data.forever()):
+                    optimizer.zero_grad()
+                    model(batch).square().mean().backward()
+                    optimizer.step()
+                    manager.maybe_save(step, state)
+                    if step == killed_at:
+                        os.killpg(0, signal.SIGKILL)  # with its worker, and a save in flight
+            weights = b"".join(each.detach().numpy() for each in model.parameters())
+            print(done, hashlib.sha256(weights).hexdigest())
+
+        for name, killed_at in (("killed", 9), ("killed", None), ("whole", None)):
+            if not (child := os.fork()):
+                os.setsid()
+                sys.exit(train(f"{sys.argv[1]}/{name}", killed_at))
+            assert os.waitpid(child, 0)[1] == (signal.SIGKILL if killed_at else 0)
     """
-
-    def train(name, last):
-        return run_python(
-            code, f"{s3.url}/{name}", last, check=not last, cwd=tmp_path, start_new_session=True
-        )
-
-    assert train("killed", 9).returncode == -9
-    done, resumed = train("killed", 0).stdout.split()
+    done, resumed, *whole = run_python(code, s3.url, cwd=tmp_path).stdout.split()
     assert done in ("6", "9")
-    assert train("whole", 0).stdout.split() == ["0", resumed]
+    assert whole == ["0", resumed]
     assert not os.listdir(tmp_path)
-    assert len([key for key in s3.keys() if key.startswith("killed/")]) == 6  # noqa: SIM118
+    assert tk.CheckpointManager(f"{s3.url}/killed").steps == [15, 18]

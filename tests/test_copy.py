@@ -130,14 +130,14 @@ def test_a_checkpoint_of_many_writers(copy, s3, monkeypatch):
             "w": tk.Shard(whole[rank : rank + 1], (rank, 0), whole.shape),
             "own": tk.PerRank(whole[rank]),
         }
-        tk.save("many", state, distributed=Team(board, rank, 3), timeout=60)
+        tk.save(f"{s3.url}/many", state, distributed=Team(board, rank, 3), timeout=60)
 
     with monkeypatch.context() as patch, ThreadPoolExecutor(3) as pool:
         patch.setattr(api, "team_for", lambda team: team)
         list(pool.map(save, range(3)))
-    assert copy("many", s3.url) == copy(s3.url, "back") == ["copied"]
+    assert copy(f"{s3.url}/many", "many") == copy("many", "back") == ["copied"]
     assert len(os.listdir("back")) == len(os.listdir("many")) == 7
-    assert_same(tk.load("back"), tk.load("many"))
+    assert_same(tk.load("back"), tk.load(f"{s3.url}/many"))
     assert_same(tk.load("back")["w"], whole)
     flip_bit(data_files("many")[2])
     assert "damaged" in copy("many", "third", status=1)
@@ -268,6 +268,8 @@ def test_bad_calls_change_nothing(copy):
         "one one/inner": "inside it",
         "run one": "one checkpoint, not a run",
         "one run": "which no checkpoint has",
+        "one run/step-00000001": "a step of a run",
+        "one x.safetensors": "tensorkeep convert",
         "run file": "is a file",
         "one file": "a file is in the way",
         "run x --step 7": "no checkpoint of step 7",

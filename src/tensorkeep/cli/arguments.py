@@ -109,7 +109,9 @@ def parser() -> argparse.ArgumentParser:
     copy.add_argument(
         "--step", type=_step, help="only this one of a run, a number or `best`, as a checkpoint"
     )
-    copy.add_argument("--overwrite", action="store_true", help="go ahead though DST seems to be another run")
+    copy.add_argument(
+        "--overwrite", action="store_true", help="replace what DST has, though it seems to be of another run"
+    )
     copy.add_argument("--recheck", action="store_true", help="read in full what DST has already")
     for side in ("src", "dst"):
         copy.add_argument(
@@ -155,7 +157,7 @@ def _option(text: str) -> tuple[str, str | float]:
     name, is_given, value = text.partition("=")
     if not is_given:
         raise argparse.ArgumentTypeError("it must be NAME=VALUE")
-    return name, float(value) if name == "retry_seconds" else value
+    return name, float(value) if name == "retry_seconds" and value.isdecimal() else value
 
 
 def _tolerance(text: str) -> float:

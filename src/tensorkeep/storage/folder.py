@@ -169,6 +169,11 @@ class Folder(ABC):
     def remove(self, name: str) -> None:
         """Removes a file, if it is there."""
 
+    def remove_all(self, names: Iterable[str]) -> None:
+        """In any order."""
+        for name in names:
+            self.remove(name)
+
     @abstractmethod
     def remove_if_empty(self) -> None: ...
 

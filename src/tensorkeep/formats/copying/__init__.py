@@ -6,10 +6,13 @@ import os
 from collections.abc import Iterator
 
 from tensorkeep import formats
-from tensorkeep.formats.copying.checkpoint import copy_checkpoint
+from tensorkeep.errors import UnsupportedError
+from tensorkeep.formats.copying.checkpoint import copy_checkpoint, manifest_of, original_of
 from tensorkeep.formats.copying.foreign import copy_foreign
 from tensorkeep.formats.copying.outcome import Outcome
 from tensorkeep.formats.copying.run import copy_run
+from tensorkeep.formats.native.manifest import read_manifest
+from tensorkeep.formats.runs.steps import is_step_name
 from tensorkeep.storage import Folder, PathLike, locate
 
 
@@ -25,7 +28,20 @@ def copy(
     elif own[0] is not folder and step is None:
         yield from copy_run(folder, to, overwrite, recheck)
     else:
+        _check_single_target(own[0], to, overwrite)
         yield copy_checkpoint(own[0], to, recheck, is_step=False)
+
+
+def _check_single_target(folder: Folder, target: Folder, overwrite: bool) -> None:
+    if formats.has_format_suffix(target.path):
+        raise UnsupportedError(
+            f"Cannot copy to {target}: its suffix names another format. Use `tensorkeep convert` for that."
+        )
+    there = manifest_of(target) if is_step_name(target.name) and not overwrite else None
+    if there and original_of(there) != original_of(read_manifest(folder)):
+        raise UnsupportedError(
+            f"Cannot copy to {target}: it is a step of a run. Choose another path, or pass --overwrite."
+        )
 
 
 def _is_within(inner: Folder, outer: Folder) -> bool:

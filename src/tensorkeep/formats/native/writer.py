@@ -143,7 +143,9 @@ def _write_share(folder: Folder, save_id: str, writer: int, share: Share) -> dic
 
 
 def _check_shared(folder: Folder, save_id: str, writers: int) -> None:
-    if unseen := [rank for rank in range(1, writers) if not folder.has(names.index_name(save_id, rank))]:
+    # In a bucket, one listing is quicker than a request for each rank. NFS's listings may be stale.
+    has = set(folder.names()).__contains__ if folder.is_remote and writers > 2 else folder.has
+    if unseen := [rank for rank in range(1, writers) if not has(names.index_name(save_id, rank))]:
         raise UnsupportedError(
             f"{folder} is not shared: it lacks the files that rank{'s' * (len(unseen) > 1)} "
             f"{first_few(unseen)} wrote. Give every rank the same folder, on storage that they all see."
@@ -188,6 +190,5 @@ def committed_id(folder: Folder) -> str | None:
 def _remove_files(folder: Folder, save_id: str, writer: int | None = None) -> None:
     """Only by id: the files of any other save may belong to a writer that is still at work."""
     prefixes = (save_id,) if writer is None else (f"{save_id}-{writer}-", names.index_name(save_id, writer))
-    for name in folder.names():
-        if names.save_id_of(name) == save_id and name.startswith(prefixes):
-            folder.remove(name)
+    own = (name for name in folder.names() if names.save_id_of(name) == save_id)
+    folder.remove_all(name for name in own if name.startswith(prefixes))

@@ -42,6 +42,10 @@ def step_name(step: int, cuts: list[int]) -> str:
     return f"step-{step:08}" + (f"-branch-{len(cuts)}-at-{cuts[-1]}" if cuts else "")
 
 
+def is_step_name(name: str) -> bool:
+    return _STEP.fullmatch(name) is not None
+
+
 def position_of(path: str) -> Position:
     match = _STEP.fullmatch(os.path.basename(path))
     assert match

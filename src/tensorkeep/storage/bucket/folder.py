@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import closing, suppress
 from functools import partial
 from typing import TypeVar
@@ -169,6 +169,9 @@ class BucketFolder(Folder):
 
     def remove(self, name: str) -> None:
         self._client.delete(self.path.child(name))
+
+    def remove_all(self, names: Iterable[str]) -> None:
+        run_tasks([partial(self.remove, name) for name in names])
 
     def remove_if_empty(self) -> None:
         self._is_made = not self.path.key
