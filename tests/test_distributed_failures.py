@@ -213,3 +213,22 @@ def test_every_file_of_every_writer_is_checked(tmp_path, path):
                     read(path)
         file.write_bytes(whole)
     assert step_in(path) == 1
+
+
+def late_for_a_vote(rank, path):
+    manager = tk.CheckpointManager(path, every_steps=2, every_seconds=1000, distributed=True, timeout=1)
+    manager.maybe_save(1, {"w": 1})
+    if rank:
+        dist.barrier()
+    with pytest.raises(tk.CheckpointError, match=r"did not come to maybe_save\(\)"):
+        manager.maybe_save(2, {"w": 2})
+    if not rank:
+        dist.barrier()
+    dist.barrier()
+    assert manager.maybe_save(4, {"w": 4})
+    manager.close()
+    return manager.steps
+
+
+def test_a_rank_that_comes_late_fails_too_and_stays_in_step(path):
+    assert on_ranks(2, late_for_a_vote, path) == [[4], [4]]

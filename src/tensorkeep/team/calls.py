@@ -93,6 +93,10 @@ class Team:
                 return total & mask == self.size
 
             is_decided = patience.until(is_complete)
+            if not is_decided:  # takes its vote back, or a rank that comes late would go on alone
+                total = self._board.add(key, -1) + 1
+                if is_decided := total & mask == self.size:
+                    self._board.add(key, 1)
             if is_decided and self.rank:
                 self._board.add(f"{key}-read", 1)
             elif is_decided:
