@@ -192,6 +192,9 @@ def refusals(rank, path):
     layer = nn.Linear(2, 2)
     nn.init.constant_(layer.weight, rank)
     partial = DTensor.from_local(torch.ones(2), mesh, [Partial()])
+    weight = nn.Parameter(torch.ones(2))
+    weight.grad, optimizer = torch.ones(2) * rank, torch.optim.Adam([weight])
+    optimizer.step()
     for value, error, words in [
         (tk.Shard(ones, [3 * rank], [5]), tk.MismatchError, r"a gap at the element \[2\]"),
         (tk.Shard(ones, [rank], [3]), tk.MismatchError, r"an overlap at the element \[1\]"),
@@ -204,6 +207,11 @@ def refusals(rank, path):
         (None if rank else ones, tk.MismatchError, "differs"),
         (np.ones(2, [np.float32, np.float64][rank]), tk.MismatchError, "float32.*float64"),
         (layer, tk.MismatchError, "other values on rank 1"),
+        (optimizer, tk.MismatchError, "exp_avg' has other values on rank 1"),
+        (torch.Generator().manual_seed(rank), tk.MismatchError, "other values on rank 1.*PerRank"),
+        (np.random.RandomState(rank), tk.MismatchError, "other values on rank 1.*PerRank"),
+        (tk.PerRank(tk.Shard(ones, [2 * rank], [4])), tk.UnsupportedError, "Leave the PerRank out"),
+        (tk.PerRank([fsdp(Net())]), tk.UnsupportedError, "Leave the PerRank out"),
         (object() if rank else 1, tk.UnsupportedError, "On rank 1"),
     ]:
         with pytest.raises(error, match=words) as raised:
@@ -328,3 +336,24 @@ def test_an_even_split_is_one_row_of_the_manifest(path):
     assert layout == [
         {"writer": 0, "offset": [0, 0], "shape": [1024, 1024], "length": 4, "axis": 0, "stride": 1}
     ]
+
+
+def on_parts_of_the_mesh(rank, path):
+    """Two stages of a pipeline, or two replicas, each on a mesh of its own."""
+    mesh = mesh_of(2, 2)["tensor"]
+
+    def layer(seed, placement):
+        values = distribute_tensor(torch.arange(4.0) + seed, mesh, [placement])
+        return {"w": nn.Parameter(values)}
+
+    for placement in (Shard(0), Replicate()):
+        with pytest.raises(tk.MismatchError, match=r"'w'.*rank 2.*a key of its own"):
+            tk.save(path, layer(rank // 2, placement), distributed=True)
+        tk.save(path, layer(7, placement), distributed=True)
+        assert tk.load(path, distributed=True)["w"].tolist() == [7, 8, 9, 10]
+        tk.save(path, {rank // 2: layer(rank // 2, placement)}, distributed=True)
+        assert tk.load(path, distributed=True)[1]["w"].tolist() == [1, 2, 3, 4]
+
+
+def test_one_key_on_two_meshes_must_have_the_same_values(path):
+    on_ranks(4, on_parts_of_the_mesh, path)

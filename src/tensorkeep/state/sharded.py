@@ -25,6 +25,11 @@ class ShardedPlace(Tiled, TensorPlace):
     """Whether the user, and no framework, says where its tiles are."""
 
     @property
+    def spans_job(self) -> bool:
+        """Whether its framework lays it out over every process. If not, one key may name several tensors."""
+        return False
+
+    @property
     def tiles(self) -> Sequence[Tile]:
         """What this process holds. A region that several of its devices have is listed once."""
         raise NotImplementedError

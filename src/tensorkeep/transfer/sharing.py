@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from xxhash import xxh3_64, xxh3_128_hexdigest
 
-from tensorkeep.errors import first_few, warn
+from tensorkeep.errors import UnsupportedError, first_few, warn
 from tensorkeep.formats.native import allotment
 from tensorkeep.formats.native.allotment import Allotment
 from tensorkeep.formats.native.manifest import to_json
@@ -19,7 +20,7 @@ from tensorkeep.source.entry import Tensor
 from tensorkeep.source.ranks import common_edges, replaced
 from tensorkeep.source.regions import Region
 from tensorkeep.source.tiles import part_of
-from tensorkeep.source.tree import Branch, Node, Tree
+from tensorkeep.source.tree import Branch, Node, Tree, edges
 from tensorkeep.state.places import TensorPlace
 from tensorkeep.state.sharded import ShardedPlace
 from tensorkeep.state.walk import Walk
@@ -60,41 +61,48 @@ class Holdings:
             if node in walk.per_rank:
                 own.setdefault(node, key)
         self._own = Tree(Branch("dict", {key: node for node, key in own.items()}))
+        _refuse_parts(self._own)
         root: Any = (
             replaced(walk.root, {node: RankMark(key) for node, key in own.items()}) if own else walk.root
         )
         self._keys = Tree(root).keys
         self.tables, numbers = encode_tree(root)
         self._tensors = [node for node in numbers if isinstance(node, Tensor)]
+        self._vital = _vital_among(numbers, walk)
 
     def claim(self) -> dict[str, Any]:
         tilings: dict[tuple[Region, ...], int] = {}
         holds: list[int | str] = []
-        hashed: dict[int, Tensor] = {}
+        hashed: dict[int, list[Tensor]] = {}
         for position, tensor in enumerate(self._tensors):
-            if not isinstance(tensor, ShardedPlace):
-                is_weight = isinstance(tensor, TensorPlace) and tensor.is_weight
-                mark = allotment.MUST_AGREE if is_weight else allotment.SHOULD_AGREE
-                holds.append(allotment.MAY_DIFFER if tensor in self._buffers else mark)
-                if tensor not in self._buffers:
-                    hashed[position] = tensor
-                continue
-            tiles = [tile for tile in tensor.tiles if tile.region.size]
-            if tensor.is_hand_made and tiles:
-                hashed[position] = tiles[0].tensor
-            if tensor.is_whole and not tensor.is_hand_made:
-                holds.append(allotment.EQUAL)
-            else:
+            if isinstance(tensor, ShardedPlace) and (tensor.is_hand_made or not tensor.is_whole):
+                tiles = [tile for tile in tensor.tiles if tile.region.size]
                 holds.append(tilings.setdefault(tuple(tile.region for tile in tiles), len(tilings)))
-        hashes = dict(zip(hashed, _hashes(list(hashed.values())), strict=True))
+                if not tensor.spans_job:
+                    hashed[position] = [tile.tensor for tile in tiles]
+                continue
+            holds.append(self._mark(tensor))
+            if holds[-1] in (allotment.MUST_AGREE, allotment.SHOULD_AGREE):
+                hashed[position] = [tensor]
+        in_turn = iter(_hashes(list(chain(*hashed.values()))))
+        hashes = {position: [next(in_turn) for _ in parts] for position, parts in hashed.items()}
         return {
             "tree": xxh3_128_hexdigest(to_json(self.tables)),
             "holds": [
-                held + hashes.pop(at, "") if isinstance(held, str) else held for at, held in enumerate(holds)
+                held + "".join(hashes.pop(at, ())) if isinstance(held, str) else held
+                for at, held in enumerate(holds)
             ],
             "tilings": list(tilings),
             "hashes": {str(position): each for position, each in hashes.items()},
         }
+
+    def _mark(self, whole: Tensor) -> str:
+        if isinstance(whole, ShardedPlace) and whole.spans_job:
+            return allotment.EQUAL
+        if whole in self._buffers:
+            return allotment.MAY_DIFFER
+        is_weight = isinstance(whole, TensorPlace) and whole.is_weight
+        return allotment.MUST_AGREE if is_weight or whole in self._vital else allotment.SHOULD_AGREE
 
     def share(self, order: Any) -> Share:
         keys: dict[Any, str] = {}
@@ -118,6 +126,22 @@ class Holdings:
             if isinstance(entry, Tensor):
                 add(entry, key, order["nodes"] + own_numbers[entry])
         return Share(keys, numbers, regions, {}, own if self._own.root.children else None)  # type: ignore[union-attr]
+
+
+def _refuse_parts(own: Tree) -> None:
+    for entry, key in own.keys.items():
+        if isinstance(entry, ShardedPlace) and not entry.is_whole:
+            raise UnsupportedError(
+                f"{key!r} is sharded across processes, and is in a PerRank, where each rank must have all of "
+                "a tensor. Leave the PerRank out: every rank gets its own shards back without it."
+            )
+
+
+def _vital_among(nodes: Iterable[Node], walk: Walk) -> set[Node]:
+    """What optimizers and generators hold. With another rank's, a run would go on differently."""
+    roles = {"optimizer", *(each.role for adapter in walk.adapters for each in adapter.generators.values())}
+    owners = [node for node in nodes if isinstance(node, Branch) and node.notes.get("role") in roles]
+    return {node for owner in owners for _, node in edges(owner, "")}
 
 
 def _hashes(tensors: Sequence[Tensor]) -> list[str]:

@@ -10,7 +10,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any
 
 from tensorkeep.errors import MismatchError
@@ -22,7 +22,7 @@ from tensorkeep.source.regions import Region
 from tensorkeep.source.tree import Tree
 
 EQUAL = "="  # by its framework's word
-MUST_AGREE = "!"  # a weight
+MUST_AGREE = "!"  # a weight, or the state of an optimizer or a generator
 SHOULD_AGREE = "?"
 MAY_DIFFER = "~"  # a buffer, which is taken from the first rank
 
@@ -144,11 +144,12 @@ class Allotment:
         if split not in self._replicas:
             self._replicas[split] = self._find_replicas(tensor.shape, key, ranks, holds)
         replicas = self._replicas[split]
-        if any(
+        is_hashed = any(
             str(position) in self._claims[self._groups[tree][0]]["hashes"]
             for tree, position in tensor.sources
-        ):
-            self._compare_replicas(tensor, key, replicas)
+        )
+        if is_hashed and max(map(len, replicas.values())) > 1:
+            self._compare_replicas(tensor, key)
         turn = turn % len(next(iter(replicas.values()))) if tensor.spec.nbytes >= _LEAST_SHARED_BYTES else 0
         if (id(replicas), turn) not in self._layouts:
             writers = {region: holders[turn % len(holders)] for region, holders in replicas.items()}
@@ -160,10 +161,8 @@ class Allotment:
     ) -> dict[Region, list[int]]:
         replicas: dict[Region, list[int]] = defaultdict(list)
         for rank, held in zip(ranks, holds, strict=True):
-            for offset, size in (
-                [Region.whole(shape)] if type(held) is str else self._claims[rank]["tilings"][held]
-            ):
-                replicas[Region(tuple(offset), tuple(size))].append(rank)
+            for region in self._regions_of(rank, held, shape):
+                replicas[region].append(rank)
         if fault := fault_in_tiling(shape, replicas):
             raise MismatchError(
                 f"The shards of {key!r} do not make a whole of the shape {list(shape)}: {fault}. "
@@ -171,14 +170,23 @@ class Allotment:
             )
         return replicas
 
-    def _compare_replicas(self, tensor: Wanted, key: str, replicas: dict[Region, list[int]]) -> None:
-        """Hand-made shards come with hashes, since nothing else says that two of one region are equal."""
-        positions = {tree: str(position) for tree, position in tensor.sources}
-        for region, holders in replicas.items():
-            hashes = [self._claims[rank]["hashes"].get(positions[self._tree_of[rank]]) for rank in holders]
-            if len(set(hashes)) > 1:
-                other = next(rank for rank, each in zip(holders, hashes, strict=True) if each != hashes[0])
-                raise MismatchError(
-                    f"The shards of {key!r} overlap: rank {holders[0]} and rank {other} both have {region}, "
-                    "with different values. Check their offsets."
-                )
+    def _compare_replicas(self, tensor: Wanted, key: str) -> None:
+        """Shards come with hashes where no framework says that two of one region are equal."""
+        firsts: dict[Region, tuple[int, str | None]] = {}
+        for tree, position in tensor.sources:
+            for rank in self._groups[tree]:
+                claim = self._claims[rank]
+                regions = self._regions_of(rank, claim["holds"][position], tensor.shape)
+                for region, hashed in zip_longest(regions, claim["hashes"].get(str(position), ())):
+                    first, expected = firsts.setdefault(region, (rank, hashed))
+                    if hashed != expected:
+                        raise MismatchError(
+                            f"The shards of {key!r} overlap: rank {first} and rank {rank} both have "
+                            f"{region}, with different values. Check their offsets. If they are of two "
+                            "tensors, as in two stages of a pipeline, give each a key of its own."
+                        )
+
+    def _regions_of(self, rank: int, held: int | str, shape: tuple[int, ...]) -> list[Region]:
+        if isinstance(held, str):
+            return [Region.whole(shape)]
+        return [Region(tuple(offset), tuple(size)) for offset, size in self._claims[rank]["tilings"][held]]

@@ -130,6 +130,10 @@ class _OnSeveralDevices(ShardedPlace, _ArrayPlace):
         return list(tiles.values())
 
     @property
+    def spans_job(self) -> bool:
+        return bool(self.placement.sharding.num_devices == jax.device_count())
+
+    @property
     def is_whole(self) -> bool:
         sharding = self.placement.sharding  # which a shape has too, though it has no tiles
         if sharding.is_fully_addressable:

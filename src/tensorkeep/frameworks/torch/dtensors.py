@@ -65,6 +65,14 @@ class DTensorPlace(ShardedPlace):
         return self._tiles
 
     @property
+    def spans_job(self) -> bool:
+        return bool(self.target.device_mesh.size() == torch.distributed.get_world_size())
+
+    @property
+    def is_weight(self) -> bool:  # type: ignore[override]
+        return isinstance(self.target, torch.nn.Parameter)
+
+    @property
     def has_values(self) -> bool:
         return not self.target.is_meta
 
