@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from contextlib import ExitStack
 from functools import cache
 
@@ -90,3 +91,12 @@ def proxy(s3, use_bucket):
     with Proxy(s3) as proxy:
         use_bucket(proxy.place)
         yield proxy
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """With --long, adds up what the trials have counted."""
+    totals = Counter()
+    for report in terminalreporter.stats.get("passed", ()) if config.getoption("long") else ():
+        totals.update(dict(report.user_properties))
+    for name, total in sorted(totals.items()):
+        terminalreporter.write_line(f"{name}: {total}")

@@ -16,7 +16,7 @@ import pytest
 
 from tensorkeep.storage import local
 
-CHANGING = ("open", "mkdir", "writev", "fsync", "replace", "link", "unlink", "rmdir")
+CHANGING = ("open", "mkdir", "writev", "fsync", "rename", "replace", "link", "unlink", "rmdir")
 LOOKING = ("listdir", "lstat", "stat", "fstat", "preadv")
 
 MACHINE = contextvars.ContextVar("machine", default=0)

@@ -1,4 +1,4 @@
-"""The work that faults are thrown at. It needs no framework.
+"""The work that faults are thrown at.
 
 An ordeal is a list of steps, each of which promises something once it has returned. `reached` says how many
 of those promises a folder holds, and fails if anything in it is not whole.
@@ -27,7 +27,7 @@ class Ordeal(NamedTuple):
 
 
 def state_of(version):
-    return {"a": np.full(40, version), "b": np.full(40, -version)}
+    return {"a": np.arange(1, 41) * version, "b": np.full(40, -version)}
 
 
 def place(root):
@@ -45,9 +45,14 @@ def version_of(source):
 def saved_version(root):
     for manifest in place(root).glob("**/manifest.json"):
         tk.verify(manifest.parent)
-    with suppress(tk.NotFoundError):
+    try:
         return version_of(place(root))
-    return 0
+    except tk.NotFoundError:
+        return 0
+    except tk.CorruptError as error:
+        if "place.index is missing" in str(error):  # TensorFlow's data files, before their first commit
+            return 0
+        raise
 
 
 def save(root, version, **options):
@@ -83,7 +88,10 @@ class Board(dict):
 def save_on_two_machines(root, version):
     def work(rank):
         MACHINE.set(rank)
-        state = {key: tk.Shard(each[:20], [20 * rank], [40]) for key, each in state_of(version).items()}
+        state = {
+            key: tk.Shard(each[20 * rank :][:20], [20 * rank], [40])
+            for key, each in state_of(version).items()
+        }
         tk.save(place(root), state, distributed=Team(board, rank, 2))
 
     board = Board()
@@ -137,6 +145,12 @@ def logged(root):
     return int(any(b"the last tag" in each.read_bytes() for each in place(root).glob("**/events*")))
 
 
+def save_for_lightning(root, version):
+    from tensorkeep.integrations import LightningCheckpointIO
+
+    LightningCheckpointIO().save_checkpoint(state_of(version), place(root))
+
+
 ONE, MANY = {}, {"max_shard_bytes": 1}
 ORDEALS = {
     "overwrite": saves({}, {}),
@@ -148,6 +162,7 @@ ORDEALS = {
     "metrics": Ordeal([*run(1), lambda root: tk.report_metrics(place(root), 1, {"x": 1})], reported),
     "prune": Ordeal([*run(2), damage_and_prune], pruned),
     "copy": Ordeal([partial(copy, version=each) for each in (1, 2)], saved_version),
+    "lightning": Ordeal([partial(save_for_lightning, version=each) for each in (1, 2)], saved_version),
     "run log": Ordeal([log], logged),
     "safetensors": saves({}, {}, format="safetensors"),
     "torch": saves({}, {}, format="torch"),

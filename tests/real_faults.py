@@ -93,7 +93,7 @@ def ext4(folder, name):
             promised = 0
             for step in steps:
                 step(root)
-                promised += 1
+                promised += 1  # noqa: SIM113
                 cut()
     for copy, promised in cuts:
         with mounted(shutil.move(copy, image)) as root:

@@ -1,11 +1,11 @@
 import json
 import os
 import random
-import shutil
 
 import numpy as np
 import pytest
 from helpers import assert_same, data_files, flip_bit, rewrite_index, rewrite_manifest
+from ordeals import place, save, save_on_two_machines, state_of, version_of
 
 import tensorkeep as tk
 
@@ -58,38 +58,62 @@ def test_another_format_is_not_passed_off(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_every_flipped_bit_is_found(saved):
-    rng = random.Random(0)
-    for file in saved.iterdir():
+@pytest.fixture(params=["one writer", "two writers"])
+def twins(request, tmp_path):
+    """Two saves of one state with other values, and the first one's files."""
+    for version in (1, 2):
+        (save if request.param == "one writer" else save_on_two_machines)(tmp_path / str(version), version)
+    folders = [place(tmp_path / version) for version in "12"]
+    return *folders, sorted(folders[0].iterdir())
+
+
+def assert_refused(folder, file, *, changes_nothing, error=tk.CorruptError):
+    state = state_of(0)
+    for read in (tk.verify, tk.load, lambda path: tk.restore(path, state)):
+        with pytest.raises(error, match=file and file.name):
+            read(folder)
+    if changes_nothing:
+        assert_same(state, state_of(0))
+
+
+def test_every_flipped_bit_is_found(twins, long, record_property):
+    (folder, _, files), rng, flips = twins, random.Random(0), 0
+    for file in files:
         for position in range(file.stat().st_size):
-            bit = rng.randrange(8)
-            flip_bit(file, position, bit)
-            for read in (tk.verify, tk.load):
-                with pytest.raises(tk.CorruptError, match=file.name):
-                    read(saved)
-            flip_bit(file, position, bit)
-    assert_same(tk.load(saved), TREE)
+            for bit in range(8) if long else [rng.randrange(8)]:
+                flip_bit(file, position, bit)
+                assert_refused(folder, file, changes_nothing=False)
+                flip_bit(file, position, bit)
+                flips += 1
+    assert version_of(folder) == 1
+    record_property("flipped bits", flips)
 
 
-def test_cut_grown_and_missing_files_are_found_before_anything_changes(saved):
-    for file in saved.iterdir():
+def test_cut_grown_and_missing_files_are_found_before_anything_changes(twins):
+    folder, _, files = twins
+    for file in files:
         whole = file.read_bytes()
-        for contents in (b"", whole[:9], whole[:-1], whole + b"\0", bytes(len(whole)), None):
-            file.unlink() if contents is None else file.write_bytes(contents)
-            uncommitted = contents is None and file.name == "manifest.json"
-            state = blank()
-            for read in (tk.verify, lambda path, state=state: tk.restore(path, state)):
-                with pytest.raises(tk.NotFoundError if uncommitted else tk.CorruptError, match=file.name):
-                    read(saved)
-            assert_same(state, blank())
+        for contents in (whole + b"\0", bytes(len(whole))):
+            file.write_bytes(contents)
+            assert_refused(folder, file, changes_nothing=True)
+        file.write_bytes(whole)
+        for length in reversed(range(len(whole))):
+            os.truncate(file, length)
+            assert_refused(folder, file, changes_nothing=True)
+        file.unlink()
+        error = tk.NotFoundError if file.name == "manifest.json" else tk.CorruptError
+        assert_refused(folder, file, changes_nothing=True, error=error)
         file.write_bytes(whole)
 
 
-def test_a_file_of_another_save_is_found(saved, tmp_path):
-    tk.save(tmp_path / "other", blank())
-    shutil.copy(data_files(tmp_path / "other")[0], data_files(saved)[0])
-    with pytest.raises(tk.CorruptError):
-        tk.load(saved)
+def test_a_file_of_another_save_or_writer_is_found(twins):
+    folder, other, files = twins
+    for file in files:
+        whole = file.read_bytes()
+        for impostor in {each.read_bytes() for each in (*other.iterdir(), *files)} - {whole}:
+            file.write_bytes(impostor)
+            assert_refused(folder, None, changes_nothing=False)
+        file.write_bytes(whole)
 
 
 def test_damage_names_its_key_and_spares_the_others(saved):

@@ -193,28 +193,6 @@ def test_folders_that_are_not_shared_are_noticed(tmp_path):
     assert not [each for name in ("one", "run") for each in tmp_path.glob(f"*/{name}/**/*") if each.is_file()]
 
 
-def save_and_restore(rank, path):
-    save(rank, path, 1)
-    state = {"w": np.zeros(6, int)}
-    tk.restore(path, state, strict=False, distributed=True)
-    return state["w"].tolist()
-
-
-def test_every_file_of_every_writer_is_checked(tmp_path, path):
-    assert on_ranks(2, save_and_restore, path) == [[1] * 6] * 2
-    files = sorted(path.iterdir())
-    assert len(files) == 5
-    for file in files:
-        whole = file.read_bytes()
-        for spoilt in (None, whole[:-1], whole[:-1] + bytes([whole[-1] ^ 1])):
-            file.unlink() if spoilt is None else file.write_bytes(spoilt)
-            for read in (tk.verify, tk.load):
-                with pytest.raises((tk.CorruptError, tk.NotFoundError), match=file.name):
-                    read(path)
-        file.write_bytes(whole)
-    assert step_in(path) == 1
-
-
 def late_for_a_vote(rank, path):
     manager = tk.CheckpointManager(path, every_steps=2, every_seconds=1000, distributed=True, timeout=1)
     manager.maybe_save(1, {"w": 1})

@@ -1,14 +1,10 @@
-"""Faults, power cuts and kills leave the old or the new checkpoint, whole."""
+"""Full disks, rivals, odd systems and long use cost no checkpoint."""
 
 import errno
-import itertools
+import gc
 import os
-import random
-import shutil
-import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -28,151 +24,6 @@ def step_in(path):
     loaded = tk.load(path)
     assert_same(loaded, state_of(loaded["step"]))
     return loaded["step"]
-
-
-COMMITS = ("manifest.json", ".safetensors.index.json", ".index")
-CHANGING_CALLS = ("mkdir", "writev", "fsync", "replace", "link", "unlink")
-
-
-def intercept(monkeypatch, before):
-    """Calls `before(name, *arguments)` ahead of each system call that changes the disk."""
-    for name, real in [(name, getattr(os, name)) for name in CHANGING_CALLS]:
-
-        def call(*arguments, name=name, real=real, **options):
-            before(name, *arguments)
-            return real(*arguments, **options)
-
-        monkeypatch.setattr(os, name, call)
-
-
-@pytest.mark.parametrize("keeps_failing", [False, True])
-def test_failing_each_call_of_an_overwrite(path, monkeypatch, keeps_failing):
-    outcomes = set()
-    for failing in itertools.count():
-        shutil.rmtree(path, ignore_errors=True)
-        tk.save(path, state_of(1))
-        calls = []
-
-        def fail(name, *arguments, calls=calls, failing=failing):
-            calls.append(name)
-            if len(calls) - 1 == failing or (keeps_failing and len(calls) > failing):
-                raise OSError(errno.ENOSPC, "No space left on device")
-
-        with monkeypatch.context() as patch:
-            intercept(patch, fail)
-            try:
-                tk.save(path, state_of(2))
-                raised = False
-            except OSError:
-                raised = True
-        if len(calls) <= failing:
-            break
-        outcomes.add((raised, step_in(path)))
-        assert raised or calls[failing] in ("mkdir", "unlink")  # the folder exists; old files are only waste
-        if not keeps_failing and "replace" not in calls:
-            assert len(list(path.iterdir())) == 3  # a failed save gives its space back
-        tk.save(path, state_of(3))
-        assert step_in(path) == 3
-    assert outcomes == {(True, 1), (True, 2), (False, 2)}
-
-
-class PowerCuts:
-    """Before each call, records what a disk that drops unsynced changes could hold."""
-
-    def __init__(self, root):
-        self.root = root
-        self.synced = {}  # by inode: a file's bytes, or a folder's names
-        self.held = []  # open files, so that no inode number is used twice
-        self.images = []
-        self.promised = 0
-        self.sync(root)
-
-    def sync(self, path):
-        self.held.append(os.open(path, os.O_RDONLY))
-        self.synced[path.stat().st_ino] = self.listing(path) if path.is_dir() else path.read_bytes()
-
-    def listing(self, folder):
-        return {child.name: (child.stat().st_ino, child.is_dir()) for child in folder.iterdir()}
-
-    def before(self, name, *arguments):
-        self.cut()
-        if name == "unlink" and os.path.exists(arguments[0]):
-            self.held.append(os.open(arguments[0], os.O_RDONLY))
-        if name == "fsync":
-            self.sync(Path(os.readlink(f"/proc/self/fd/{arguments[0]}")))
-
-    def cut(self):
-        # Unsynced changes of names may reach the disk in any order: none, only the index's, or all but it.
-        for early in (
-            lambda name: False,
-            lambda name: name.endswith(COMMITS),
-            lambda name: not name.endswith(COMMITS),
-        ):
-            self.images.append((self.promised, self.image(self.root, self.root.stat().st_ino, early)))
-
-    def image(self, folder, inode, early):
-        names = {name: entry for name, entry in self.synced.get(inode, {}).items() if not early(name)}
-        names |= {
-            name: entry
-            for name, entry in (self.listing(folder) if folder.exists() else {}).items()
-            if early(name)
-        }
-        return {
-            name: self.image(folder / name, inode, early) if is_folder else self.synced.get(inode, b"")
-            for name, (inode, is_folder) in names.items()
-        }
-
-
-def lay_out(image, folder):
-    folder.mkdir()
-    for name, contents in image.items():
-        lay_out(contents, folder / name) if isinstance(contents, dict) else (folder / name).write_bytes(
-            contents
-        )
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("managed", [False, True], ids=["overwrite", "retention"])
-def test_a_power_cut_at_any_moment_keeps_every_save_that_returned(tmp_path, monkeypatch, managed):
-    (tmp_path / "disk").mkdir()
-    disk = PowerCuts(tmp_path / "disk")
-    target = disk.root / "new" / "run"
-    with monkeypatch.context() as patch:
-        intercept(patch, disk.before)
-        manager = tk.CheckpointManager(target, keep_last=1, background=False)
-        for step in (1, 2):
-            manager.save(step, state_of(step)) if managed else tk.save(target, state_of(step))
-            disk.promised = step
-            disk.cut()
-    for descriptor in disk.held:
-        os.close(descriptor)
-    assert len(disk.images) > 50
-    for number, (promised, image) in enumerate(disk.images):
-        lay_out(image, tmp_path / str(number))
-        try:
-            survivor = step_in(tmp_path / str(number) / "new" / "run")
-        except tk.NotFoundError:
-            survivor = 0
-        assert survivor >= promised
-
-
-OVERWRITER = """
-import itertools, sys, numpy as np, tensorkeep as tk
-for step in itertools.count(1):
-    tk.save(sys.argv[1], {"w": np.full(100, step), "step": step})
-    print(step, flush=True)
-"""
-
-
-def test_kills_during_overwrites(path):
-    rng = random.Random(0)
-    for _ in range(12):
-        with subprocess.Popen([sys.executable, "-c", OVERWRITER, path], stdout=subprocess.PIPE) as child:
-            first = child.stdout.readline()
-            time.sleep(rng.random() / 50)
-            child.kill()
-            returned = int((first + child.stdout.read()).split()[-1])
-        assert step_in(path) in (returned, returned + 1)
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoint(path):
@@ -235,3 +86,46 @@ def test_a_disk_error_is_not_taken_for_damage(path, monkeypatch):
     with pytest.raises(OSError, match="Input/output") as caught:
         tk.load(path)
     assert not isinstance(caught.value, tk.CheckpointError)
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_each_background_save_holds_its_own_step_and_nothing_piles_up(path, long, record_property):
+    import torch
+
+    class Checker:
+        def after_save(self, step, folder):
+            loaded = tk.load(folder)
+            assert loaded["seen"] == [step] * 3
+            assert all((loaded[name] == step).all() for name in ("array", "strided", "tensor"))
+            checked.append(step)
+
+    def use():
+        manager.wait()
+        gc.collect()
+        return resident_bytes(), len(os.listdir("/proc/self/fd")), threading.active_count()
+
+    saves, checked, uses = 500 if long else 100, [], []
+    state = {
+        "array": np.zeros(30_000),
+        "strided": np.zeros((99, 99)).T,
+        "tensor": torch.zeros(60_000),
+        "seen": [],
+    }
+    with tk.CheckpointManager(path, keep_last=2, listeners=[Checker()]) as manager:
+        for step in range(1, saves + 1):
+            for value in (step, -1):  # the second while the save is in flight
+                state["seen"][:] = [value] * 3
+                for name in ("array", "strided", "tensor"):
+                    state[name][...] = value
+                manager.maybe_save(step, state, force=value == step)
+            uses += [use()] if step in (saves // 5, saves) else []
+    memory, files, threads = np.subtract(uses[1], uses[0]).tolist()
+    assert checked == list(range(1, saves + 1))
+    assert memory < 8 << 20  # a dozen copies of the state
+    assert files <= 0
+    assert threads <= 1  # that of the last save may still be ending
+    record_property(f"bytes gained in {saves} background saves", memory)

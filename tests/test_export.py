@@ -3,16 +3,13 @@
 import dataclasses
 import enum
 import errno
-import itertools
 import os
-import shutil
 import sys
 import tracemalloc
 
 import numpy as np
 import pytest
 from helpers import assert_same, auto, flip_bit, run_python
-from test_durability import PowerCuts, intercept, lay_out
 
 import tensorkeep as tk
 
@@ -135,61 +132,6 @@ def test_overwrites_leave_only_their_own_files_and_the_users(tmp_path, monkeypat
         fresh = files_in(tmp_path / f"fresh{step}")
         assert ours == fresh if has_links else len(ours) <= len(fresh) + 1
         assert all((home / name).read_text() == "mine" for name in theirs)
-
-
-OVERWRITES = [(format, {}, {}) for format in FORMATS] + [
-    (format, {"max_shard_bytes": before}, {"max_shard_bytes": after})
-    for format in SHARDED
-    for before, after in [(1600, 1600), (9999, 1600), (1600, 9999)]
-]
-
-
-@pytest.mark.parametrize(("format", "before", "after"), OVERWRITES)
-def test_failing_from_each_call_on_leaves_the_old_or_the_new(tmp_path, monkeypatch, format, before, after):
-    path, outcomes = tmp_path / "folder" / "x", set()
-    for failing in itertools.count():
-        shutil.rmtree(path.parent, ignore_errors=True)
-        tk.save(path, state_of(1), format=format, **before)
-        calls = []
-
-        def fail(name, *arguments, calls=calls, failing=failing):
-            calls.append(name)
-            if len(calls) > failing:
-                raise OSError(errno.ENOSPC, "No space left on device")
-
-        with monkeypatch.context() as patch:
-            intercept(patch, fail)
-            try:
-                tk.save(path, state_of(2), format=format, **after)
-            except OSError:
-                outcomes.add(step_in(path))
-            else:
-                assert step_in(path) == 2
-        if len(calls) <= failing:
-            break
-        tk.save(path, state_of(3), format=format, **after)
-        assert step_in(path) == 3
-    assert outcomes == {1, 2}
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(("format", "before", "after"), OVERWRITES)
-def test_a_power_cut_keeps_every_export_that_returned(tmp_path, monkeypatch, format, before, after):
-    (tmp_path / "disk").mkdir()
-    disk = PowerCuts(tmp_path / "disk")
-    with monkeypatch.context() as patch:
-        intercept(patch, disk.before)
-        for step, options in [(1, before), (2, after)]:
-            tk.save(disk.root / "x", state_of(step), format=format, **options)
-            disk.promised = step
-            disk.cut()
-    for descriptor in disk.held:
-        os.close(descriptor)
-    images = {(promised, repr(image)): image for promised, image in disk.images if promised}
-    assert len(images) > 2
-    for number, ((promised, _), image) in enumerate(images.items()):
-        lay_out(image, tmp_path / str(number))
-        assert step_in(tmp_path / str(number) / "x") >= promised
 
 
 @pytest.mark.parametrize("format", FORMATS)

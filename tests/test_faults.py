@@ -50,6 +50,7 @@ def test_failing_each_call(scratch, name, goes_on, record_property):
     steps, reached = ORDEALS[name]
     before, root, outcomes = scratch / "before", scratch / "root", []
     before.mkdir()
+    steps[0](scratch)  # so that no import meets a fault
     for done, step in enumerate(steps):
         for number in itertools.count():
             shutil.rmtree(root, ignore_errors=True)
@@ -160,7 +161,8 @@ def real_trial(*arguments, before=()):
 def test_kills_at_random_moments(tmp_path, long, record_property):
     counts = real_trial("kills", tmp_path, 500 if long else 40)
     assert counts["old"] > 0
-    record_property("kills", counts)
+    for outcome, count in counts.items():
+        record_property(f"kills that left the {outcome} checkpoint", count)
 
 
 @pytest.mark.long

@@ -45,9 +45,14 @@ class LocalFolder(Folder):
 
     def make(self) -> None:
         parent = type(self)(os.path.dirname(self.path))
-        if not os.path.isdir(parent.path) and parent.path != self.path:
-            parent.make()
-        os.makedirs(self.path, exist_ok=True)
+        if not _is_folder(self.path):
+            if not _is_folder(parent.path) and parent.path != self.path:
+                parent.make()
+            try:
+                os.mkdir(self.path)
+            except OSError:
+                if not _is_folder(self.path):  # else another process has just made it
+                    raise
         # Also for a folder that was there: whoever made it may have died before this sync.
         with suppress(PermissionError):  # a parent that may be entered but not read
             parent.sync()
@@ -189,7 +194,11 @@ class _Reader(FileReader):
             raise FileNotFoundError(errno.ENOENT, "Not a regular file", path)
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         self._seeking = threading.Lock()
-        status = os.fstat(self._file.fileno())
+        try:
+            status = os.fstat(self._file.fileno())
+        except OSError:
+            self._file.close()
+            raise
         self.size, self.time = status.st_size, status.st_mtime
         hints.read_far_ahead(self._file.fileno())
 
@@ -205,6 +214,13 @@ class _Reader(FileReader):
 
     def close(self) -> None:
         self._file.close()
+
+
+def _is_folder(path: str) -> bool:
+    """Not os.path.isdir, which takes an I/O error for a no."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return stat.S_ISDIR(os.stat(path).st_mode)
+    return False
 
 
 def _is_at(path: str, file: os.stat_result) -> bool:
