@@ -17,7 +17,9 @@ from servers import free_port
 
 _DEADLINE = 240
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "tensorkeep.api", "torch.distributed.fsdp", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(
+    ["pytest", "tensorkeep.api", "torch.distributed.fsdp", "torch.distributed.optim", "torch._dynamo"]
+)
 
 
 class Outcome(NamedTuple):

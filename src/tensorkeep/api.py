@@ -91,7 +91,7 @@ def save(
             call.led(write_whole)
             return
         folder = formats.folder_for_many(path, format)
-        with walked(state, object_map) as walk:
+        with walked(state, object_map, call.size) as walk:
             share = agree_on_share(walk, call)
             with bar("Saving", "write", share.size):
                 write_checkpoint(folder, share, frozen, None, call)
@@ -273,10 +273,14 @@ def tree_of(state: Any, object_map: Iterable[Any] = ()) -> Iterator[Tree]:
 
 
 @contextmanager
-def walked(state: Any, object_map: Iterable[Any] = ()) -> Iterator[Walk]:
+def walked(state: Any, object_map: Iterable[Any] = (), ranks: int = 1) -> Iterator[Walk]:
     pairs = list(object_map.items() if isinstance(object_map, Mapping) else object_map)
     adapters = active_adapters()
-    walk = MappedWalk(state, adapters, pairs) if pairs else Walk(state, adapters, saving=True)
+    walk = (
+        MappedWalk(state, adapters, pairs, ranks)
+        if pairs
+        else Walk(state, adapters, saving=True, ranks=ranks)
+    )
     warn_of_pending(walk)
     with ExitStack() as cleanup:
         run_savers(walk.errands.values(), cleanup)

@@ -261,7 +261,7 @@ class CheckpointManager:
                 staged = self._stage.copy_tree(tree) if copies else lambda: tree
                 yield lambda: Share.whole(staged())
             return
-        with api.walked(state) as walk:
+        with api.walked(state, ranks=save.call.size) as walk:
             self._take_note(Tree(walk.root), save)
             share = agree_on_share(walk, save.call)
             share = share.with_copies(self._stage.copy(share.keys)) if copies else share

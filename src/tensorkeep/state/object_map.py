@@ -17,7 +17,7 @@ from tensorkeep.state.walk import Walk
 class MappedWalk(Walk):
     """Visits each copy where it meets the live object, or another view of a live tensor's memory."""
 
-    def __init__(self, state: Any, adapters: Sequence[Adapter], pairs: Iterable[Any]) -> None:
+    def __init__(self, state: Any, adapters: Sequence[Adapter], pairs: Iterable[Any], ranks: int) -> None:
         given = [_checked(pair) for pair in pairs]
         lives, copies = (
             Walk(dict(enumerate(side)), adapters, saving=False) for side in zip(*given, strict=True)
@@ -29,7 +29,7 @@ class MappedWalk(Walk):
         self._by_identity |= {id(place.target): place for place in lives.root.children.values()}
         self._met: set[Place] = set()
         self._is_in_copy = False
-        super().__init__(state, adapters, saving=True)
+        super().__init__(state, adapters, saving=True, ranks=ranks)
         for number, place in lives.root.children.items():
             if not self._met.issuperset(self._pairs.tensors_of(place) or [place]):
                 raise MismatchError(

@@ -33,7 +33,7 @@ def blank_copy(like: Any, adapters: Sequence[Adapter]) -> Any:
         for shell, attributes in shells:
             vars(shell).update(copy.deepcopy(attributes, copies))
         return copy.deepcopy(like, copies)
-    except (TypeError, RuntimeError) as error:
+    except (TypeError, RuntimeError, AssertionError) as error:
         raise UnsupportedError(f"`like` cannot be copied ({error}). Use restore() to fill it.") from error
 
 

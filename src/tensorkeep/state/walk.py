@@ -38,9 +38,11 @@ class Walk:
     known: Mapping[int, Any] = {}
     """By `id`, the trackables that are not to be entered."""
 
-    def __init__(self, state: Any, adapters: Sequence[Adapter], *, saving: bool) -> None:
+    def __init__(self, state: Any, adapters: Sequence[Adapter], *, saving: bool, ranks: int = 1) -> None:
         self.adapters = adapters
         self.saving = saving
+        self.ranks = ranks
+        """How many processes make this save together."""
         self.classes: dict[str, type] = {}
         self.ties: list[tuple[Any, TensorPlace]] = []
         """Each further sight of a tensor: the object that was met, and the place that it shares."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from tensorkeep.frameworks.torch import compound, modules, optimizers, schedules, teams, tensors
+from tensorkeep.frameworks.torch import compound, modules, optimizers, schedules, teams, tensors, zero
 from tensorkeep.source.entry import Spec
 from tensorkeep.source.values import Symbol
 from tensorkeep.state.adapter import Adapter, Describe
@@ -44,7 +44,7 @@ class TorchAdapter(Adapter):
         if issubclass(cls, torch.nn.Module):
             return modules.describe_module
         if issubclass(cls, torch.optim.Optimizer):
-            return optimizers.describe_optimizer
+            return zero.describe_zero if zero.is_zero(cls) else optimizers.describe_optimizer
         if issubclass(cls, LRScheduler | ReduceLROnPlateau):
             return schedules.describe_scheduler
         return schedules.SCALER.describe if issubclass(cls, torch.amp.GradScaler) else None

@@ -13,6 +13,7 @@ from torch.nn import Module
 from tensorkeep.errors import first_few
 from tensorkeep.frameworks.torch import migration
 from tensorkeep.frameworks.torch.anatomy import Anatomy, is_ordinary, migrates, overrides, takes_keyword
+from tensorkeep.frameworks.torch.flattened import refuse_wrappers
 from tensorkeep.frameworks.torch.migration import EXTRA_STATE, FIRST_VERSION
 from tensorkeep.frameworks.torch.tensors import describe_tensor, materialise
 from tensorkeep.source.entry import Tensor
@@ -121,6 +122,7 @@ class _ModulePlace(_Level):
 
     def unfold(self, key: str, walk: Walk) -> _ModulePlace:
         module = self.target
+        refuse_wrappers(part.module for part in self.anatomy.parts.values())
         # keep_vars gives the parameters themselves, which meta and lazy modules need.
         keeps = not overrides(module, "state_dict") or takes_keyword(module.state_dict, "keep_vars")
         state = module.state_dict(keep_vars=True) if keeps else module.state_dict()

@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 from tensorkeep.frameworks.torch import dtensors, tensors
 from tensorkeep.frameworks.torch.dtypes import torch_dtype
 from tensorkeep.frameworks.torch.exact_load import load_exactly
+from tensorkeep.frameworks.torch.flattened import refuse_flattened
 from tensorkeep.frameworks.torch.pairing import Member, members_of, pair_members
 from tensorkeep.source.entry import Spec, Tensor, Value
-from tensorkeep.source.tree import Branch, Node, children_of, join
+from tensorkeep.source.tree import Branch, Node, children_of, edges, join
 from tensorkeep.source.values import class_name
 from tensorkeep.state.claims import Terms
 from tensorkeep.state.containers import Group
@@ -49,6 +50,11 @@ class OptimizerPlace(Group):
         self._settings: list[dict[Any, Place]] = [{} for _ in optimizer.param_groups]
         self._extras: dict[Any, Node] = {}
         self._casts: dict[Any, tuple[Any, torch.dtype]] = {}  # where a warm start casts the parameter
+
+    def announce(self, key: str, walk: Walk) -> Place:
+        refuse_flattened(self._parameters)
+        walk.postpone(partial(self.unfold, key, walk))  # until every parameter has its key
+        return walk.remember(self)
 
     def unfold(self, key: str, walk: Walk) -> None:
         names: dict[int, Any] = {}
@@ -105,7 +111,7 @@ class OptimizerPlace(Group):
         return not plan.skip.covers(key, stored) and plan.begin(Part(self, f"other {name}", stored, key))
 
     def _other_class(self, stored: Branch, group: Node, key: str) -> str | None:
-        saved, ours = stored.notes.get("class", "").rpartition(":")[2], type(self.target).__qualname__
+        saved, ours = stored.notes.get("class", "").rpartition(":")[2], self.notes["class"].rpartition(":")[2]
         if saved == ours:
             return None
         theirs = set(children_of(group)) - _SCHEDULED - set(_MEMBERSHIP)
@@ -137,6 +143,9 @@ class OptimizerPlace(Group):
                 plan.missing.append(member_key)
                 continue
             state, stored_name = states.get(pairs[member].name), pairs[member].name
+            if not self._has_state_of(parameter):
+                plan.used.update(node for _, node in edges(state, ""))
+                continue
             is_guess = isinstance(stored_name, str) and not isinstance(member.name, str)
             if not plan.begin(Part(self, f"state {number}", state, join(key, stored_name), is_guess)):
                 continue
@@ -160,6 +169,10 @@ class OptimizerPlace(Group):
             if name not in names and self._begins(state, join(key, name), name, plan):  # of no one parameter
                 plan.claim(state, join(key, name), live_states.get(name))
                 self._states[name] = state
+
+    def _has_state_of(self, parameter: torch.Tensor) -> bool:
+        """False if another process keeps it."""
+        return True
 
     def _suits(self, shape: tuple[int, ...], saved_shape: list[int] | None, state: Node) -> bool:
         if saved_shape is not None:
@@ -242,8 +255,11 @@ class OptimizerPlace(Group):
         ]
         extras = {name: builder.build(node) for name, node in self._extras.items()}
         state_dict = self._state_dict | extras | {"state": state, "param_groups": groups}
-        builder.later(Order.OPTIMIZER, self, partial(load_exactly, self.target, state_dict))
+        builder.later(Order.OPTIMIZER, self, partial(self._load, state_dict))
         return self.target
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        load_exactly(self.target, state_dict)
 
 
 def _cast_moments(state: dict[Any, Any], old: torch.dtype, new: torch.dtype) -> dict[Any, Any]:
@@ -302,6 +318,4 @@ def describe_optimizer(optimizer: Optimizer, key: str, walk: Walk) -> Place:
         is_usual = False
     if not is_usual:  # a wrapper with a layout of its own
         return STATE_DICT._replace(order=Order.OPTIMIZER).describe(optimizer, key, walk)
-    place = walk.remember(OptimizerPlace(optimizer, state_dict))
-    walk.postpone(partial(place.unfold, key, walk))  # until every parameter has its key
-    return place
+    return OptimizerPlace(optimizer, state_dict).announce(key, walk)
