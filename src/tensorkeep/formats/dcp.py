@@ -16,7 +16,7 @@ from tensorkeep.errors import NotFoundError, UnsupportedError, first_few
 from tensorkeep.formats.kit import limits
 from tensorkeep.formats.kit.files import Damage, File, Files
 from tensorkeep.formats.kit.location import Location
-from tensorkeep.formats.kit.tensors import ForeignTensor
+from tensorkeep.formats.kit.tensors import ForeignTensor, JoinedTensor
 from tensorkeep.formats.pickles import inert
 from tensorkeep.formats.pickles.converter import Converter
 from tensorkeep.formats.pickles.inert import Instance, Unfamiliar, count, expect
@@ -104,13 +104,13 @@ class _Chunk:
         return found
 
 
-class _ChunkedTensor(ForeignTensor):
+class _ChunkedTensor(JoinedTensor):
     """Its chunks tile it, and are in the order of their corners."""
 
     __slots__ = ("_chunks",)
 
     def __init__(self, files: Files, spec: Spec, chunks: list[_Chunk]) -> None:
-        super().__init__(files, spec)
+        super().__init__(files, spec, [chunk.spec.nbytes for chunk in chunks], lambda at: chunks[at].tensor)
         self._chunks = chunks
 
     def check(self) -> None:
@@ -124,18 +124,13 @@ class _ChunkedTensor(ForeignTensor):
             return all(c.spec.shape[1:] == self.shape[1:] and c.tensor.piecewise for c in self._chunks)
 
     def _fill(self, start: int, data: memoryview) -> None:
-        if not self.piecewise:
-            whole = np.ndarray(self.shape, self.dtype, data)
-            for chunk in self._chunks:
-                box: Any = [slice(at, at + n) for at, n in zip(chunk.corner, chunk.spec.shape, strict=True)]
-                chunk.tensor.copy_to(whole[(*box, ...)])
-            return
-        first = 0
+        if self.piecewise:
+            return super()._fill(start, data)
+        whole = np.ndarray(self.shape, self.dtype, data)
         for chunk in self._chunks:
-            low, high = max(first, start), min(first + chunk.spec.nbytes, start + len(data))
-            if low < high:
-                chunk.tensor._fill(low - first, data[low - start : high - start])
-            first += chunk.spec.nbytes
+            box: Any = [slice(at, at + n) for at, n in zip(chunk.corner, chunk.spec.shape, strict=True)]
+            chunk.tensor.copy_to(whole[(*box, ...)])
+        return None
 
 
 def read(at: Location, step: int | None) -> Source:

@@ -7,10 +7,8 @@ from __future__ import annotations
 
 import re
 import struct
-from bisect import bisect_right
 from contextlib import closing
 from functools import lru_cache
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -21,7 +19,7 @@ from tensorkeep.formats.kit import limits
 from tensorkeep.formats.kit.blobs import Blob
 from tensorkeep.formats.kit.files import Damage, File, Files
 from tensorkeep.formats.kit.location import Location
-from tensorkeep.formats.kit.tensors import BlobTensor, ForeignTensor, Unreadable
+from tensorkeep.formats.kit.tensors import BlobTensor, JoinedTensor, Unreadable
 from tensorkeep.source.dtypes import DType, parse_dtype
 from tensorkeep.source.entry import Entry, Spec, Value
 from tensorkeep.source.source import Source
@@ -289,20 +287,4 @@ def _joined(files: Files, record: dict[Any, Any]) -> Node:
     spec = Spec(dtype, limits.checked_shape((length.value for length in lengths), dtype))
     if spec.nbytes != sum(chunk.nbytes for chunk in chunks):
         raise Damage(f"the chunks of an array do not add up to {spec}")
-    return _ChunkedTensor(files, spec, chunks)
-
-
-class _ChunkedTensor(ForeignTensor):
-    piecewise = True
-
-    def __init__(self, store: Files, spec: Spec, chunks: list[BlobTensor]) -> None:
-        super().__init__(store, spec)
-        self._chunks = chunks
-        self._starts = [0, *accumulate(chunk.nbytes for chunk in chunks)]
-
-    def _fill(self, start: int, data: memoryview) -> None:
-        while data:
-            number = bisect_right(self._starts, start) - 1
-            size = min(len(data), self._starts[number + 1] - start)
-            self._chunks[number]._fill(start - self._starts[number], data[:size])
-            start, data = start + size, data[size:]
+    return JoinedTensor(files, spec, [chunk.nbytes for chunk in chunks], chunks.__getitem__)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import threading
-import zlib
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -146,15 +144,13 @@ def _folder(files: Files, at: Location, names: list[str]) -> _Contents:
 
 
 def _archive(files: Files, at: Location) -> _Contents:
-    file = files.open(at)
-    members = Archive(file).members
+    members = Archive(files.open(at)).members
     for member in members.values():
         member.check()
     if _WEIGHTS not in members:
         raise UnsupportedError(_PICKLED) if _PICKLED_WEIGHTS in members else Damage(f"{_WEIGHTS} is missing")
     member = members.pop(_WEIGHTS)
-    raw = (_Deflated if member.is_compressed else Blob)(file, member.offset, member.size)
-    weights = _hdf5(files, raw, member.crc)
+    weights = _hdf5(files, member.unchecked(), member.crc)
     if member.is_compressed:  # listing it would inflate nearly all of it anyway
         weights.check_all()
     root, _ = weights.contents()
@@ -172,54 +168,3 @@ def _descriptions(blobs: dict[str, Blob]) -> dict[str, str]:
     record = json.loads(texts.get("metadata.json", "{}"))
     version = record.get("keras_version") if type(record) is dict else None
     return texts | ({"keras_version": version} if type(version) is str else {})
-
-
-class _Deflated(Blob):
-    """A deflated member that is read in any order, as HDF5 is: it can resume from marks along the way."""
-
-    _PIECE_BYTES = 256 << 10
-    _INPUT_BYTES = 16 << 10
-    _MOST_MARKS = 256  # of about 56 KB each
-
-    def __init__(self, file: File, offset: int, size: int) -> None:
-        super().__init__(file, offset, size)
-        self._pieces_a_mark = size // (self._PIECE_BYTES * self._MOST_MARKS) + 1
-        # By the number of the piece that comes next: the decompressor, and where its input goes on.
-        self._marks = {0: (zlib.decompressobj(-zlib.MAX_WBITS), offset)}
-        self._thread = threading.local()
-
-    def check(self) -> None:
-        """Its size is that after inflating, so the file's says nothing of it."""
-
-    def _fetch(self, start: int, data: memoryview) -> None:
-        while data:
-            number, within = divmod(start, self._PIECE_BYTES)
-            part = memoryview(self._piece(number))[within : within + len(data)]
-            data[: len(part)] = part
-            start, data = start + len(part), data[len(part) :]
-
-    def _piece(self, wanted: int) -> bytes:
-        piece: bytes
-        number, piece, stream, position = vars(self._thread).pop("last", (-2, b"", None, 0))
-        mark = min(wanted // self._pieces_a_mark, len(self._marks) - 1) * self._pieces_a_mark
-        if not mark - 1 <= number <= wanted:
-            number, (stream, position) = mark - 1, self._marks[mark]
-            stream = stream.copy()
-        while number < wanted:
-            number += 1
-            if number % self._pieces_a_mark == 0 and number not in self._marks:
-                self._marks[number] = stream.copy(), position
-            piece, position = self._inflate(stream, position, number)
-        self._thread.last = number, piece, stream, position
-        return piece
-
-    def _inflate(self, stream: Any, position: int, number: int) -> tuple[bytes, int]:
-        parts, room = [], min(self._PIECE_BYTES, self.size - number * self._PIECE_BYTES)
-        while room:
-            given = self.file.read(position, min(self._INPUT_BYTES, self.file.size - position))
-            if stream.eof or not given:
-                raise Damage(f"the compressed weights in {self.file.name} end early")
-            parts.append(stream.decompress(given, room))
-            room -= len(parts[-1])
-            position += len(given) - len(stream.unconsumed_tail)
-        return b"".join(parts), position

@@ -9,23 +9,25 @@ from fastcrc import crc32
 
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.formats.kit import limits
-from tensorkeep.formats.kit.blobs import Blob, Crc, Inflater
+from tensorkeep.formats.kit.blobs import Blob, Crc
+from tensorkeep.formats.kit.deflated import Deflated
 from tensorkeep.formats.kit.files import Damage, File, Stream
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _END = struct.Struct("<4s6xH10x")
 _ENCRYPTED, _UTF8 = 0x1, 0x800
+_MARKS = 256
 
 
 class Member(Blob):
     """Its place in the file is looked up on first use, so that listing an archive is one read."""
 
-    __slots__ = ("_inflater", "_info")
+    __slots__ = ("_deflated", "_info")
 
     def __init__(self, file: File, info: zipfile.ZipInfo) -> None:
         super().__init__(file, -1, info.file_size, Crc(crc32.iso_hdlc, info.CRC))
         self._info = info
-        self._inflater: Inflater | None = None
+        self._deflated: Deflated | None = None
 
     @property
     def is_compressed(self) -> bool:
@@ -52,14 +54,21 @@ class Member(Blob):
         limits.check_expansion(self.size, info.compress_size, name)
         self.offset = offset
 
+    def unchecked(self) -> Blob:
+        """Its bytes without their checksum, for reads in any order."""
+        self.check()
+        if self.is_compressed:
+            return Deflated(self.file, self.offset, self._info.compress_size, self.size, _MARKS)
+        return Blob(self.file, self.offset, self.size)
+
     def _fetch(self, start: int, data: memoryview) -> None:
         self.check()
         if not self.is_compressed:
             return super()._fetch(start, data)
-        inflater = self._inflater or Inflater(self.file, self.offset, self._info.compress_size)
-        inflater.read_into(start, data)
+        deflated = self._deflated or Deflated(self.file, self.offset, self._info.compress_size, self.size)
+        deflated.read_into(start, data)
         # Dropped at the end, and after a look at a header: each holds a chunk, and there may be thousands.
-        self._inflater = inflater if 1 << 16 < start + len(data) < self.size else None
+        self._deflated = deflated if 1 << 16 < start + len(data) < self.size else None
         return None
 
 

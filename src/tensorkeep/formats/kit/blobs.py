@@ -1,9 +1,8 @@
-"""Runs of bytes in a file, which may be compressed, and may have one checksum over them all."""
+"""Runs of bytes in a file, which may have one checksum over them all."""
 
 from __future__ import annotations
 
 import threading
-import zlib
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -147,48 +146,3 @@ class Blob:
 
     def _fetch(self, start: int, data: memoryview) -> None:
         self.file.read_into(self.offset + start, data)
-
-
-class Inflater:
-    """Reads a deflated stream at any offset. Going back means starting again."""
-
-    def __init__(self, file: File, offset: int, stored_size: int) -> None:
-        self._file, self._offset, self._stored_size = file, offset, stored_size
-        self._lock = threading.Lock()
-        self._restart()
-
-    def _restart(self) -> None:
-        self._stream = zlib.decompressobj(-zlib.MAX_WBITS)
-        self._consumed = self._position = 0
-        self._last = b""  # kept, because neighbouring reads share a chunk
-
-    def read_into(self, start: int, data: memoryview) -> None:
-        with self._lock:
-            if start < self._position - len(self._last):
-                self._restart()
-            stop = start + len(data)
-            while True:
-                first = self._position - len(self._last)
-                if (low := max(first, start)) < (high := min(self._position, stop)):
-                    data[low - start : high - start] = memoryview(self._last)[low - first : high - first]
-                if self._position >= stop:
-                    return
-                self._inflate_chunk()
-
-    def _inflate_chunk(self) -> None:
-        parts: list[bytes] = []
-        room = _CHUNK_BYTES
-        while room and not self._stream.eof:
-            pending: bytes | bytearray = self._stream.unconsumed_tail
-            if not pending:
-                count = min(_CHUNK_BYTES // 4, self._stored_size - self._consumed)
-                pending = self._file.read(self._offset + self._consumed, count)
-                self._consumed += count
-            parts.append(self._stream.decompress(pending, room))
-            room -= len(parts[-1])
-            if not pending and not parts[-1]:
-                break
-        if room == _CHUNK_BYTES:
-            raise Damage(f"a compressed record in {self._file.name} ends early")
-        self._last = b"".join(parts)
-        self._position += len(self._last)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -194,6 +196,27 @@ def _is_c_order(spec: Spec, strides: Sequence[int]) -> bool:
         length == 1 or stride == math.prod(spec.shape[axis + 1 :]) * spec.dtype.itemsize
         for axis, (length, stride) in enumerate(zip(spec.shape, strides, strict=True))
     )
+
+
+class JoinedTensor(ForeignTensor):
+    """Its bytes are those of its parts, one after the other. `part` gives one by its number."""
+
+    __slots__ = ("_part", "_starts")
+    piecewise = True
+
+    def __init__(
+        self, store: Files, spec: Spec, sizes: list[int], part: Callable[[int], ForeignTensor]
+    ) -> None:
+        super().__init__(store, spec)
+        self._starts = [0, *accumulate(sizes)]
+        self._part = part
+
+    def _fill(self, start: int, data: memoryview) -> None:
+        while data:
+            number = bisect_right(self._starts, start) - 1
+            size = min(len(data), self._starts[number + 1] - start)
+            self._part(number)._fill(start - self._starts[number], data[:size])
+            start, data = start + size, data[size:]
 
 
 class DecodedTensor(ForeignTensor):
