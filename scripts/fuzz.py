@@ -80,9 +80,8 @@ def supervise(target: str, work: Path, seconds: int) -> bool:
             crashes += status != 0
     runs = sum(map(int, re.findall(r"number_of_executed_units: (\d+)", log.read_text(errors="replace"))))
     findings = sorted((work / target / "findings").iterdir())
-    print(
-        f"{target}: {time.monotonic() - start:.0f} s, {runs:,} inputs, {crashes} crashes, {len(findings)} findings"
-    )
+    spent = time.monotonic() - start
+    print(f"{target}: {spent:.0f} s, {runs:,} inputs, {crashes} crashes, {len(findings)} findings")
     for finding in findings:
         print(f"  {finding}")
     return not findings and not crashes

@@ -177,7 +177,7 @@ def dcp():
 
 
 def _blocks(table):
-    """The offset and size of each block of a table that is whole: its entries, a spare one, and the listing."""
+    """The offset and size of each block of a whole table: its entries, a spare one, and the listing."""
     at, numbers = 0, []
     while len(numbers) < 4:
         number, at = wire.read_varint(table[-48:], at)

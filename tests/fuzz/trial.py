@@ -19,6 +19,8 @@ from tensorkeep import formats, threads
 MOST_SECONDS = 10  # of the CPU's time, so that a busy machine makes no finding
 MOST_BYTES = 1 << 30  # a few copies of the largest expansion that the limits allow a small file
 
+_ENCODINGS = ["cp437", "cp1252", "raw-unicode-escape", "unicode-escape", "utf-8-sig"]
+_ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 _PATH_EVENTS = {"open", "os.listdir", "os.scandir"}
 _CODE_EVENTS = ("import", "exec", "pickle.find_class", "os.system", "os.exec", "ctypes.dl", "socket.")
 
@@ -38,7 +40,9 @@ class Trial:
         # Whatever is imported on first use is imported now. After that, an import is a finding.
         for module in pkgutil.walk_packages(formats.__path__, "tensorkeep.formats."):
             importlib.import_module(module.name)
-        for encoding in ("cp437", "cp1252", "utf-16-le", "utf-16-be", "raw-unicode-escape", "unicode-escape"):
+        for name in ("ml_dtypes", "unicodedata"):
+            importlib.import_module(name)
+        for encoding in _ENCODINGS:
             codecs.lookup(encoding)
         for case in cases:
             self._lay_out(case.files(case.sample))
