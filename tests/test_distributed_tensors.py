@@ -162,6 +162,49 @@ def test_pipeline_stages_hold_different_keys(path):
     assert_same(gathered(alone), expected)
 
 
+def ends_of(names, slope=1):
+    torch.manual_seed(0)
+    model = nn.ModuleDict(dict.fromkeys(names, nn.Linear(3, 3, bias=False)))
+    optimizer = torch.optim.Adam(model.parameters())
+    sum(each.sum() * slope for each in model.parameters()).backward()
+    optimizer.step()
+    return {"model": model, "optimizer": optimizer}
+
+
+def save_ends(rank, folder):
+    own = [["embed", "head"][rank]]
+    tk.save(folder / "equal", ends_of(own, 2), distributed=True)
+    tk.save(folder / "unequal", ends_of(own, 2 + 2 * rank), distributed=True)
+
+
+def test_a_weight_that_two_stages_share_is_tied_again_in_one_process(tmp_path):
+    on_ranks(2, save_ends, tmp_path)
+    for names in (["embed", "head"], ["head", "embed"]):
+        state = ends_of(names)
+        tk.restore(tmp_path / "equal", state).assert_consumed()
+        assert_same(gathered(state), gathered(ends_of(names, 2)))
+        with pytest.raises(tk.MismatchError, match=r"optimizer/state/model/.* is tied"):
+            tk.restore(tmp_path / "unequal", state)
+
+
+def fill_first_stage(rank, path):
+    for fill, options in [
+        (tk.restore, {"strict": False}),
+        (tk.warm_start, {}),
+        (tk.warm_start, {"assignment_map": {"body": "body"}}),
+    ]:
+        state = {["body", "head"][rank]: np.zeros(2)}
+        assert fill(path, state, distributed=True, **options).missing == ["head"] * rank
+        assert [each.tolist() for each in state.values()] == [[1 - rank] * 2]
+        with pytest.raises(tk.MismatchError):
+            fill(path, {f"new{rank}": np.zeros(2)}, distributed=True, **options)
+
+
+def test_one_stage_may_be_all_new(path):
+    tk.save(path, {"body": np.ones(2)})
+    on_ranks(2, fill_first_stage, path)
+
+
 TABLE = np.arange(60.0).reshape(6, 10)
 
 

@@ -47,8 +47,9 @@ def warm_start(
     report = Report(plan, source._tree, dry_run=dry_run)
     if lines := conflicts(plan):
         raise _refusal(source, *lines, _ADVICE[on_mismatch])
-    _check_assignments(assignments, plan, report, source)
-    if plan.trivial.issuperset(plan.restored) or (plan.lacks_tensors and not finds_tensors(plan)):
+    _check_assignments(assignments, plan, report, accord)
+    (takes_nothing,) = accord.on_all([plan.trivial.issuperset(plan.restored)])
+    if takes_nothing or (plan.lacks_tensors and not finds_tensors(plan)):
         sides = f"The state has {first_few([*plan.missing, *plan.skipped], 3) or 'nothing'}"
         raise _refusal(
             source, f"Nothing matches. {sides}, and the source {first_few(list(source), 3)}.", *report._hints
@@ -66,12 +67,15 @@ def warm_start(
     return report
 
 
-def _check_assignments(assignments: list[Assignment], plan: WarmPlan, report: Report, source: Source) -> None:
+def _check_assignments(assignments: list[Assignment], plan: WarmPlan, report: Report, accord: Accord) -> None:
     reached = {slashed(plan.renamed.apply(key)) for key in (*plan.restored, *plan.skipped)}
-    for each in assignments:
-        if not any(lies_in(slashed(route.key), reached) for route in each.routes):
+    idle = [not any(lies_in(slashed(route.key), reached) for route in each.routes) for each in assignments]
+    for each, is_idle in zip(assignments, accord.on_all(idle), strict=True):
+        if is_idle:
             has = first_few([*plan.missing, *plan.restored], 5)
-            raise _refusal(source, f"{each} matches nothing in the state, which has {has}.", *report._hints)
+            raise _refusal(
+                accord.source, f"{each} matches nothing in the state, which has {has}.", *report._hints
+            )
 
 
 def _refusal(source: Source, *lines: str) -> MismatchError:

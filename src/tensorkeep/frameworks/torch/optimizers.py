@@ -100,6 +100,8 @@ class OptimizerPlace(Group):
         self._match_states(
             live, saved, pairs, shapes, children_of(parts.get("state")), join(key, "state"), plan
         )
+        if len(pairs) < len(saved) and plan.ties:
+            _tie_states(saved, set(pairs.values()), children_of(parts.get("state")), join(key, "state"), plan)
         self._match_groups(live_groups, groups, pairs, join(key, "param_groups"), plan)
         for name, node in parts.items():  # what hooks and subclasses add
             if name not in ("state", "param_groups") and self._begins(node, join(key, name), name, plan):
@@ -260,6 +262,17 @@ class OptimizerPlace(Group):
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         load_exactly(self.target, state_dict)
+
+
+def _tie_states(saved: list[Member], paired: set[Member], states: Any, key: str, plan: Plan) -> None:
+    """Two stages of a pipeline each store a weight that is one here. Their states for it must be equal."""
+    owners = {plan.stored.find(each.name): each for each in saved if isinstance(each.name, str)}
+    for _, *weights in list(plan.ties):
+        members = [owners[each] for each in weights if each in owners and owners[each].name in states]
+        if len(members) == 2 and len(paired.intersection(members)) == 1:
+            taken, other = members if members[0] in paired else members[::-1]
+            if not plan.skip.covers(other_key := join(key, other.name), states[other.name]):
+                plan.tie(states[taken.name], states[other.name], other_key)
 
 
 def _cast_moments(state: dict[Any, Any], old: torch.dtype, new: torch.dtype) -> dict[Any, Any]:
