@@ -5,6 +5,8 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+_KEPT_ALIVE: list[Any] = []  # protobuf 4.22 crashes once the class of an inner message has been collected
+
 
 def message_classes(schema: Mapping[str, Sequence[str]], *names: str) -> list[Any]:
     """In a pool of their own. Each field is "number type name", and a type that ends in * is repeated."""
@@ -21,6 +23,9 @@ def message_classes(schema: Mapping[str, Sequence[str]], *names: str) -> list[An
                 added.type = getattr(field, f"TYPE_{kind.upper()}")
     pool: Any = descriptor_pool.DescriptorPool()
     pool.AddSerializedFile(file.SerializeToString())
-    return [
-        message_factory.GetMessageClass(pool.FindMessageTypeByName(f"tensorkeep.{name}")) for name in names
-    ]
+    classes = {
+        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"tensorkeep.{name}"))
+        for name in schema
+    }
+    _KEPT_ALIVE.extend(classes.values())
+    return [classes[name] for name in names]
