@@ -63,6 +63,14 @@ def reshard(folder, rank):
         tk.save(folder / "alone", {"copies": state["copies"]})
 
 
+def notice_differences(folder, rank):
+    with pytest.raises(tk.MismatchError, match=r"'key' has other values on rank 1.*PerRank"):
+        tk.save(folder / "differing", {"key": jax.random.key(rank)}, distributed=True)
+    own_devices = NamedSharding(jax.sharding.Mesh(jax.local_devices(), ("x",)), PartitionSpec("x"))
+    with pytest.warns(UserWarning, match="'w' differ between the ranks"):
+        tk.save(folder / "differing", {"w": jax.device_put(VALUES + rank, own_devices)}, distributed=True)
+
+
 def stop_on_signal(manager, rank):
     step_up = jax.jit(lambda values: values + values.min() * 0 + 1, donate_argnums=0)  # with a collective
     state = {"w": sharded(VALUES, ("x",))}
@@ -81,6 +89,7 @@ def main(folder, port, rank):
     stop_on_signal(made_before, rank)
     stop_on_signal(tk.CheckpointManager(folder / "after", **options), rank)
     reshard(folder, rank)
+    notice_differences(folder, rank)
 
 
 if __name__ == "__main__":

@@ -185,8 +185,8 @@ class TensorPlace(Tensor, Place):
     __slots__ = ("target",)
     keeps_identity = True
 
-    is_weight = False
-    """Whether it is trained, so that keeping only one of several ranks' different values would be a loss."""
+    must_agree = False
+    """Whether it is an error that two ranks have other values in it, as in a weight or a random key."""
 
     is_immutable = False
     """Whether nothing can change the values of `unboxed`, so that the same object has the same ones."""

@@ -101,8 +101,8 @@ class Holdings:
             return allotment.EQUAL
         if whole in self._buffers:
             return allotment.MAY_DIFFER
-        is_weight = isinstance(whole, TensorPlace) and whole.is_weight
-        return allotment.MUST_AGREE if is_weight or whole in self._vital else allotment.SHOULD_AGREE
+        must_agree = isinstance(whole, TensorPlace) and whole.must_agree
+        return allotment.MUST_AGREE if must_agree or whole in self._vital else allotment.SHOULD_AGREE
 
     def share(self, order: Any) -> Share:
         keys: dict[Any, str] = {}

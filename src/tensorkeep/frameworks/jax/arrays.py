@@ -49,6 +49,10 @@ class _ArrayPlace(TensorPlace):
         return self._placement or Placement(self.target.sharding, self.target.committed)
 
     @property
+    def must_agree(self) -> bool:  # type: ignore[override]
+        return KEY_IMPL in self.spec.traits
+
+    @property
     def has_values(self) -> bool:
         return isinstance(self.target, jax.Array) and not self.target.is_deleted()
 

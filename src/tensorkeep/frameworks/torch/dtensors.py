@@ -69,7 +69,7 @@ class DTensorPlace(ShardedPlace):
         return bool(self.target.device_mesh.size() == torch.distributed.get_world_size())
 
     @property
-    def is_weight(self) -> bool:  # type: ignore[override]
+    def must_agree(self) -> bool:  # type: ignore[override]
         return isinstance(self.target, torch.nn.Parameter)
 
     @property

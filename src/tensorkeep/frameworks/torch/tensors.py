@@ -45,7 +45,7 @@ class TorchTensor(TensorPlace):
         return not self.target.is_meta
 
     @property
-    def is_weight(self) -> bool:  # type: ignore[override]
+    def must_agree(self) -> bool:  # type: ignore[override]
         return isinstance(self.target, Parameter)
 
     def prepare(self, stored: Tensor) -> Sink:
