@@ -3,6 +3,7 @@
 import argparse
 import compileall
 import multiprocessing
+import operator
 import os
 import re
 import shutil
@@ -141,6 +142,25 @@ def measure_background(workload: str, options: argparse.Namespace) -> None:
     print(f"{workload}: extra memory: background saves {extra:.0f} MB")
 
 
+def measure_slowdown(workload: str, options: argparse.Namespace) -> None:
+    with field_of([OURS, "DCP"], workload, options.folder) as field:
+        for number, name in field.turns(2 * options.saves + 2):
+            field.clear(name)
+            for method, figure in [("train", "before"), ("train_while_saving", "saving"), ("train", "after")]:
+                field.call(name, method, figure if number else None)
+    lost = {}
+    for name, saving in field.seconds["saving"].items():
+        alone = [
+            sum(pair) / 2
+            for pair in zip(*(field.seconds[each][name] for each in ("before", "after")), strict=True)
+        ]
+        lost[name] = list(map(operator.sub, saving, alone))
+        print(
+            f"{name}: {1000 * median(alone):.0f} ms of training take {median(lost[name]) / median(alone):.0%} longer"
+        )
+    report(f"{workload}: training time lost to a save", lost, {"DCP": ["DCP"]})
+
+
 def measure_import() -> None:
     seconds = defaultdict(list)
     compileall.compile_dir(Path(find_spec(OURS).origin).parent, quiet=1)  # as pip leaves a package
@@ -182,17 +202,20 @@ def report(figure: str, seconds: dict[str, list[float]], rivals: dict[str, list[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["blocking", "background", "import"])
+    parser.add_argument("part", choices=["blocking", "background", "slowdown", "import"])
     parser.add_argument("workload", nargs="?", default="minilm", choices=["minilm", "many", "one"])
     parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
     parser.add_argument("--saves", type=int, default=3, help="rounds of saves; each writes up to 1.4 GB")
     parser.add_argument("--restores", type=int, default=11, help="rounds of restores")
     options = parser.parse_args()
+    if options.part == "slowdown" and options.workload != "minilm":
+        parser.error("only minilm can be trained")
     if options.part == "import":
         measure_import()
         measure_command()
     else:
-        (measure_blocking if options.part == "blocking" else measure_background)(options.workload, options)
+        parts = {"blocking": measure_blocking, "background": measure_background, "slowdown": measure_slowdown}
+        parts[options.part](options.workload, options)
 
 
 if __name__ == "__main__":

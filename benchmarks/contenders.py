@@ -27,6 +27,18 @@ class Contender:
         self.state = state
         self.folder = folder
 
+    def train(self) -> None:
+        """Real steps of the model, on all cores, for longer than any contender's save takes."""
+        for _ in range(6):
+            self.state["model"](torch.randint(1000, (4, 32))).pooler_output.sum().backward()
+            self.state["optimizer"].step()
+            self.state["optimizer"].zero_grad()
+
+    def train_while_saving(self) -> None:
+        self.start()
+        self.train()
+        self.wait()
+
 
 class Tensorkeep(Contender):
     manager: Any = None
