@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -25,9 +26,12 @@ class Tile(NamedTuple):
 
 class _Assembly(Store):
     def check(self, tensors: Sequence[Any]) -> None:
+        by_store = defaultdict(list)
         for tensor in tensors:
             for _, tile in tensor.tiles_in(Region.whole(tensor.shape)):
-                tile.store.check([tile])
+                by_store[tile.store].append(tile)
+        for store, tiles in by_store.items():
+            store.check(tiles)
 
     def reads(self, pairs: Sequence[tuple[Any, Sink]]) -> list[Task]:
         tasks: list[Task] = []

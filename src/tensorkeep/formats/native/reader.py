@@ -10,17 +10,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from operator import itemgetter
 from typing import Any
 
 from tensorkeep.errors import CheckpointError, NotFoundError, first_few
 from tensorkeep.formats.native import names, plain
 from tensorkeep.formats.native.checks import CHECKSUM_BYTES, checksum, damaged, parsing, require
-from tensorkeep.formats.native.chunks import Span
 from tensorkeep.formats.native.data_reader import BadFile, DataFile, announce
 from tensorkeep.formats.native.handles import Reopening
 from tensorkeep.formats.native.manifest import FORMAT, Manifest, peek_id, read_manifest
 from tensorkeep.formats.native.nodes import decode_tree
+from tensorkeep.formats.native.scheduling import read_tasks
 from tensorkeep.formats.native.stored import Piece, StoredTensor, StoredTiles
 from tensorkeep.source.dtypes import STRING
 from tensorkeep.source.entry import Sink, Spec, Store, Tensor, Value
@@ -30,9 +29,8 @@ from tensorkeep.source.regions import Region
 from tensorkeep.source.source import Source
 from tensorkeep.source.tree import Branch, Node, Tree
 from tensorkeep.storage import FileReader, Folder
-from tensorkeep.threads import Task, run_tasks, thread_count
+from tensorkeep.threads import Task, run_tasks
 
-_TASK_BYTES = 8 << 20
 _MOST_OPEN_FILES = 128
 
 
@@ -63,7 +61,7 @@ class Reader(Store):
         self.tree = Tree(self._nodes[0])
         self._files: dict[int, list[DataFile]] = {}
         self._own: dict[int, Branch] = {}
-        self._opening = threading.Lock()
+        self._opening: dict[int, threading.Lock] = {}
         self._opened: list[FileReader | None] = []
         self._close = weakref.finalize(self, _close_all, self._opened)
 
@@ -130,7 +128,7 @@ class Reader(Store):
         return tensor.pieces
 
     def files_of(self, writer: int) -> list[DataFile]:
-        with self._opening:
+        with self._opening.setdefault(writer, threading.Lock()):
             if writer not in self._files:
                 self._files[writer] = self._read_index(writer)
             return self._files[writer]
@@ -180,37 +178,28 @@ class Reader(Store):
 
     def check(self, tensors: Sequence[StoredTensor]) -> None:
         with self.reporting():
-            for file in {piece[2]: None for tensor in tensors for piece in self.pieces(tensor)}:
-                file.check_once()
+            self._ask([partial(self.files_of, writer) for writer in {tensor.writer for tensor in tensors}])
+            files = {piece[2]: None for tensor in tensors for piece in self.pieces(tensor)}
+            self._ask([file.check_once for file in files])
+
+    def _ask(self, requests: list[Task]) -> None:
+        """Side by side where each is a wait for a server."""
+        if self._folder.is_remote:
+            run_tasks(requests)
+        else:
+            for request in requests:
+                request()
 
     def reads(self, pairs: Sequence[tuple[StoredTensor, Sink]]) -> list[Task]:
-        tasks: list[Task] = []
-        direct: dict[DataFile, list[tuple[int, int, memoryview, int]]] = defaultdict(list)
         with self.reporting():
+            wanted = [(tensor, self.pieces(tensor), sink) for tensor, sink in pairs]
             if self._folder.is_remote:
-                announce(piece for tensor, _ in pairs for piece in self.pieces(tensor))
-            for tensor, sink in pairs:
-                memory, step = sink.memory(), tensor.spec.chunk_bytes
-                if memory is None:
-                    tasks += [partial(_read_window, tensor, sink, *window) for window in tensor.windows()]
-                    continue
-                for start, stop, file, offset, chunk in self.pieces(tensor):
-                    if 0 < stop - start == len(memory) <= step:
-                        direct[file].append((offset, chunk, memory, step))
-                        continue
-                    stride = -(-_TASK_BYTES // step) * step
-                    for at in range(0, stop - start, stride):
-                        part = memory[start + at : min(start + at + stride, stop)]
-                        direct[file].append((offset + at, chunk + at // step, part, step))
-        for file, parts in direct.items():
-            tasks += [partial(self._read_run, file, *run) for run in _runs(parts)]
-        # Each thread follows a stretch of its own, which keeps the system's read-ahead in step.
-        stretch = -(-len(tasks) // thread_count())
-        return [task for turn in range(stretch) for task in tasks[turn::stretch]]
+                announce(piece for _, pieces, _ in wanted for piece in pieces)
+        return [partial(self._reported, task) for task in read_tasks(wanted)]
 
-    def _read_run(self, file: DataFile, offset: int, chunk: int, spans: list[Span]) -> None:
+    def _reported(self, task: Task) -> None:
         with self.reporting():
-            file.read(offset, chunk, spans)
+            task()
 
     def _check_whole(self) -> None:
         for entry in self.tree.keys:
@@ -263,25 +252,6 @@ def _place_pieces(file: DataFile, record: Any, owners: list[StoredTensor]) -> No
         chunk -= -size // step
     require(len(file.checksums) == chunk * CHECKSUM_BYTES, "the checksums do not cover the file")
     file.size = offset
-
-
-def _runs(parts: list[tuple[int, int, memoryview, int]]) -> list[tuple[int, int, list[Span]]]:
-    """Joins reads that are neighbours in the file, up to one task's worth."""
-    runs: list[tuple[int, int, list[Span]]] = []
-    spans: list[Span] = []
-    start = end = -1
-    for offset, chunk, data, step in sorted(parts, key=itemgetter(0)):
-        if offset != end or end - start >= _TASK_BYTES:
-            spans, start = [], offset
-            runs.append((offset, chunk, spans))
-        spans.append((data, step))
-        end = offset + len(data)
-    return runs
-
-
-def _read_window(tensor: StoredTensor, sink: Sink, start: int, stop: int) -> None:
-    with sink.writing(start, stop) as data:
-        tensor.read_range(start, data)
 
 
 def _verify_file(file: DataFile, found: list[BadFile]) -> None:
