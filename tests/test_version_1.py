@@ -1,4 +1,4 @@
-"""The checkpoints in `data/version-1/` must open for ever. If a test here fails, mend the code, not the files."""
+"""The checkpoints in `data/version-1/` must open for ever. If a test fails, mend the code, not them."""
 
 import argparse
 import json
