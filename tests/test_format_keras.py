@@ -15,6 +15,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from helpers import run_python
 
 import tensorkeep as tk
 from tensorkeep.formats.kit.files import File
@@ -365,6 +366,20 @@ def test_a_loop_that_would_hang_libhdf5_is_refused(path, find):
     path.write_bytes(data)
     with pytest.raises(tk.CorruptError, match="heap of names"):
         tk.open(path)
+
+
+@pytest.mark.parametrize("ending", ["pass", "sys.kept = error"])
+def test_a_file_that_fails_as_it_is_opened_does_not_crash_the_exit(path, ending):
+    flip(write_h5(path, {"w": np.ones(2)}), 55, 32)  # the address of the driver's block
+    code = f"""
+        import sys, tensorkeep as tk
+        try:
+            tk.open(sys.argv[1])
+        except tk.CorruptError as error:
+            print("refused")
+            {ending}
+    """
+    assert run_python(code, path).stdout.strip() == "refused"
 
 
 def test_an_error_of_the_disk_passes_through(path, monkeypatch):

@@ -18,7 +18,7 @@ from tensorkeep.source.tree import Branch
 from tensorkeep.storage import FileReader
 
 if TYPE_CHECKING:
-    from tensorkeep.formats.hdf5 import Hdf5File
+    from tensorkeep.formats.hdf5.file import Hdf5File
 
 FORMAT = "keras"
 
@@ -77,7 +77,7 @@ def _hdf5(files: Files, raw: Blob, crc: Crc | None = None) -> Hdf5File:
         raise UnsupportedError(
             f"Reading {files.at} needs the package h5py. Install it with `pip install 'tensorkeep[keras]'`."
         ) from None
-    from tensorkeep.formats.hdf5 import Hdf5File
+    from tensorkeep.formats.hdf5.file import Hdf5File
 
     return Hdf5File(files, raw, crc)
 

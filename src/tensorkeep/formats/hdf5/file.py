@@ -1,26 +1,26 @@
-"""HDF5 files as trees. h5py lists them, and reads only the datasets that are not plain runs of bytes.
-
-No HDF5 handle outlives a call. One that did would be closed by the garbage collector, which then waits
-for h5py's global lock in any thread, whatever that thread holds; or at exit, when Python is half gone.
-"""
+"""HDF5 files as trees. h5py lists them, and reads only the datasets that are not plain runs of bytes."""
 
 from __future__ import annotations
 
 import math
-import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
 
 from tensorkeep.errors import UnsupportedError
+from tensorkeep.formats.hdf5.guards import (
+    Feed,
+    check_attributes,
+    check_chunks,
+    check_lengths,
+    filters_of,
+    opened,
+)
 from tensorkeep.formats.kit import limits
 from tensorkeep.formats.kit.blobs import Blob, Crc
-from tensorkeep.formats.kit.files import Damage, Files, Stream
+from tensorkeep.formats.kit.files import Damage, Files
 from tensorkeep.formats.kit.tensors import BlobTensor, DecodedTensor, StringTensor, Unreadable
 from tensorkeep.source.dtypes import Array, DType, describe_dtype, little_endian, parse_dtype
 from tensorkeep.source.entry import Spec, Value
@@ -53,62 +53,6 @@ class _Checked(Blob):
         self._raw.read_into(start, data)
 
 
-class _Feed(Stream):
-    """What libhdf5 reads from. It keeps its own errors, which h5py would hide among those of libhdf5."""
-
-    def __init__(self, blob: Blob) -> None:
-        super().__init__(blob.read_into, blob.size)
-        self.blob = blob
-        self.failure: BaseException | None = None
-        self.address_size = self.length_size = 8
-        # The bytes of a tensor may begin like a heap, so heaps are looked for only when they are due.
-        self.reads_names = self.reads_text = False
-
-    def readinto(self, buffer: Any) -> int:
-        start, data = self.tell(), memoryview(buffer).cast("B")
-        try:
-            if super().readinto(data) < len(data):
-                raise Damage(f"{self.blob.file.name} is cut short")
-            if self.reads_text and bytes(data[:5]) == b"GCOL\x01":
-                self._check_strings(start)
-            if self.reads_names and bytes(data[:5]) == b"HEAP\0":
-                self._check_names(start)
-        except BaseException as error:
-            self.failure = self.failure or error
-            raise
-        return len(data)
-
-    def _number(self, start: int, size: int) -> int:
-        return int.from_bytes(self.blob.read(start, size), "little")
-
-    def _check_names(self, start: int) -> None:
-        """A group's names lie in a heap, and libhdf5 allocates for ever if its list of gaps is a loop."""
-        gap = self._number(start + 8 + self.length_size, self.length_size)
-        contents = self._number(start + 8 + 2 * self.length_size, self.address_size)
-        seen = set()
-        while gap != 1:  # which ends the list
-            if gap in seen or contents + gap >= self.blob.size:
-                raise Damage(f"a heap of names in {self.blob.file.name} makes no sense")
-            seen.add(gap)
-            gap = self._number(contents + gap, self.length_size)
-
-    def _check_strings(self, start: int) -> None:
-        """Strings lie in heaps, and libhdf5 loops for ever on one whose sizes do not add up."""
-        size = self._number(start + 8, self.length_size)
-        heap, position = self.blob.read(start, size), 16
-        while position + 16 <= size:
-            is_free_space = heap[position : position + 2] == b"\0\0"  # whose size includes its header
-            length = int.from_bytes(heap[position + 8 : position + 8 + self.length_size], "little")
-            step = length if is_free_space else 16 + _padded(length)
-            if not 16 <= step <= size - position:
-                raise Damage(f"a heap of strings in {self.blob.file.name} makes no sense")
-            position += step
-
-
-def _padded(size: int) -> int:
-    return -(-size // 8) * 8
-
-
 class Hdf5File:
     """`raw` begins at the signature. With a `crc` over it, it is listed unchecked, and its values are not."""
 
@@ -128,7 +72,7 @@ class Hdf5File:
     def contents(self) -> tuple[Branch, dict[str, str]]:
         """The tree, and those attributes of its root that are text."""
         try:
-            with self._opened(self._raw) as (file, feed):
+            with opened(self._raw) as (file, feed):
                 feed.reads_names = True
                 group = h5o.open(file, b"/")
                 root = self._node(group, b"", feed, 0)
@@ -141,21 +85,7 @@ class Hdf5File:
         self._add_soft_links(root)
         return root, texts
 
-    @contextmanager
-    def _opened(self, blob: Blob) -> Iterator[tuple[Any, _Feed]]:
-        feed = _Feed(blob)
-        try:
-            with h5py.File(feed, "r", rdcc_nbytes=0) as file:
-                feed.address_size, feed.length_size = file.id.get_create_plist().get_sizes()
-                yield file.id, feed
-        except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, SystemError) as error:
-            if feed.failure is None:
-                state = "is cut short" if "truncated file" in str(error) else "cannot be read as HDF5"
-                raise Damage(f"{blob.file.name} {state} ({error!s:.200})") from None
-        if feed.failure is not None:
-            raise feed.failure from None
-
-    def _node(self, item: Any, path: bytes, feed: _Feed, depth: int) -> Node | None:
+    def _node(self, item: Any, path: bytes, feed: Feed, depth: int) -> Node | None:
         if isinstance(item, h5d.DatasetID):
             return self._dataset(item, path, feed)
         if not isinstance(item, h5g.GroupID):
@@ -212,13 +142,13 @@ class Hdf5File:
                 if (node := follow(branch, path)) is not None:  # one that leads nowhere holds nothing
                     branch.children[name] = node
 
-    def _dataset(self, dataset: Any, path: bytes, feed: _Feed) -> Node:
+    def _dataset(self, dataset: Any, path: bytes, feed: Feed) -> Node:
         settings = dataset.get_create_plist()
         layout = settings.get_layout()
         # First, because even asking a virtual dataset for its shape can open other files.
         if layout == h5d.VIRTUAL or settings.get_external_count():
             return self._elsewhere()
-        if plugins := {*_filters(settings)} - _BUILT_IN_FILTERS:
+        if plugins := {*filters_of(settings)} - _BUILT_IN_FILTERS:
             return Unreadable(self._files, f"it needs the HDF5 filter {min(plugins)}, which is never loaded")
         if dataset.shape is None:  # h5py.Empty
             self.check_all()
@@ -261,12 +191,12 @@ class Hdf5File:
             return
         array.reshape(-1).view(np.uint8)[...] = 0  # libhdf5 may leave alone what was never written
         grid = _grid(array.shape, chunk)
-        with self._opened(self._decoded) as (file, _):
+        with opened(self._decoded) as (file, feed):
             dataset = h5d.open(file, path)
             wanted = little_endian(dataset.dtype)
             if (dataset.shape, wanted.itemsize) != (array.shape, array.itemsize):
                 raise Damage(f"{self._raw.file.name} changed while it was open")
-            self._check_chunks(dataset)
+            check_chunks(dataset, feed)
             # Opaque bytes convert only to their own type.
             is_opaque = dataset.get_type().get_class() == h5t.OPAQUE
             element = dataset.get_type() if is_opaque else h5t.py_create(wanted)
@@ -275,31 +205,14 @@ class Hdf5File:
                     space = _selection(array.shape, chunk, box)
                     dataset.read(space, space, array.view(f"V{array.itemsize}"), element)
 
-    def _check_chunks(self, dataset: Any) -> None:
-        """libhdf5 trusts each chunk's recorded size, and reads past the end of one that is too short."""
-        settings = dataset.get_create_plist()
-        if settings.get_layout() != h5d.CHUNKED or not hasattr(dataset, "chunk_iter"):  # from HDF5 1.12.3 on
-            return
-        filters = _filters(settings)
-        whole = math.prod(settings.get_chunk()) * dataset.get_type().get_size()
-
-        def is_wrong(chunk: Any) -> bool | None:
-            applied = {code for number, code in enumerate(filters) if not chunk.filter_mask >> number & 1}
-            size = chunk.size - 4 * (h5z.FILTER_FLETCHER32 in applied)
-            least = whole if applied <= {h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32} else 1
-            return True if size < least or size > self._raw.size else None  # only `None` goes on
-
-        if dataset.chunk_iter(is_wrong):
-            raise Damage(f"a chunk in {self._raw.file.name} has an impossible size")
-
     def _read_strings(self, path: bytes, offset: int | None, stored_size: int) -> list[bytes]:
         self.check_all()
-        with self._opened(self._decoded) as (file, feed):
+        with opened(self._decoded) as (file, feed):
             dataset = h5d.open(file, path)
-            self._check_chunks(dataset)
+            check_chunks(dataset, feed)
             strings = np.full(dataset.shape, b"", dataset.dtype)
             if strings.size and offset is not None:
-                _check_lengths(self._decoded.read(offset, stored_size), stored_size // strings.size, feed)
+                check_lengths(self._decoded.read(offset, stored_size), stored_size // strings.size, feed)
             if strings.size:
                 feed.reads_text = True
                 dataset.read(h5s.ALL, h5s.ALL, strings)
@@ -316,10 +229,6 @@ def _decoded(text: bytes) -> str:
     return text.decode(errors="backslashreplace")
 
 
-def _filters(settings: Any) -> list[int]:
-    return [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
-
-
 def _stored_dtype(element: Any) -> DType | None:
     """Without the notes that h5py attaches. `None` unless NumPy can hold such elements as bytes."""
     if element.get_class() in (h5t.VLEN, h5t.REFERENCE, h5t.ARRAY) or element.dtype.hasobject:
@@ -327,7 +236,7 @@ def _stored_dtype(element: Any) -> DType | None:
     return parse_dtype(describe_dtype(element.dtype))
 
 
-def _dtype_by_attribute(dataset: Any, stored: DType, feed: _Feed) -> DType | None:
+def _dtype_by_attribute(dataset: Any, stored: DType, feed: Feed) -> DType | None:
     """HDF5 has no bfloat16, so Keras stores opaque bytes and names them in an attribute."""
     if stored.kind != "V" or stored.names or not (name := _texts(dataset, feed).get("dtype")):
         return None
@@ -356,9 +265,9 @@ def _selection(shape: tuple[int, ...], chunk: tuple[int, ...], box: tuple[slice,
     return space
 
 
-def _texts(item: Any, feed: _Feed) -> dict[str, str]:
+def _texts(item: Any, feed: Feed) -> dict[str, str]:
     """The attributes that are one string each."""
-    _check_attributes(_address(item), feed)
+    check_attributes(_address(item), feed)
     names: list[bytes] = []
     h5a.iterate(item, names.append)
     texts = {}
@@ -371,28 +280,3 @@ def _texts(item: Any, feed: _Feed) -> dict[str, str]:
             feed.reads_text = False
             texts[_decoded(name)] = _decoded(bytes(text.item() or b""))
     return texts
-
-
-def _check_attributes(address: int, feed: _Feed) -> None:
-    """Finds the lengths of the strings in an object's header. Later kinds of header have a checksum."""
-    version, count, size = struct.unpack("<BxH4xI", feed.blob.read(address, 12))
-    blocks = [(address + 16, size)] if version == 1 and feed.length_size == 8 else []
-    while blocks:
-        block = memoryview(feed.blob.read(*blocks.pop()))
-        while len(block) >= 8 and count:
-            kind, size = struct.unpack_from("<HH", block)
-            message, block, count = block[8 : 8 + size], block[8 + size :], count - 1
-            if kind == 0x10 and size == 16:  # the header goes on elsewhere
-                blocks.append(struct.unpack("<QQ", message))
-            elif kind == 0x0C and message[0] == 1:  # an attribute: its name, type, shape and value
-                name_size, type_size, shape_size = map(_padded, struct.unpack_from("<2x3H", message))
-                if message[8 + name_size] & 0x0F == 9:  # of variable length
-                    _check_lengths(message[8 + name_size + type_size + shape_size :][:16], 16, feed)
-
-
-def _check_lengths(references: bytearray | memoryview, stride: int, feed: _Feed) -> None:
-    """A reference to a string begins with its length, which libhdf5 allocates before it looks further."""
-    lengths = np.ndarray(len(references) // stride, "<u4", references, strides=(stride,))
-    if lengths.max(initial=0) > feed.blob.size:
-        raise Damage(f"a string is longer than all of {feed.blob.file.name}")
-    limits.check_expansion(int(lengths.sum(dtype=np.uint64)), feed.blob.size, "its strings")
