@@ -9,6 +9,7 @@ import subprocess
 import sys
 import warnings
 import zipfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -318,6 +319,43 @@ def test_a_chunk_too_short_for_its_checksum_does_not_crash_libhdf5(path):
         file.create_dataset("w", data=np.ones(30, "u1"), fletcher32=True)
     flip(path, path.read_bytes().index(b"TREE\x01") + 24, 32)  # from 34 bytes to 2
     with pytest.raises(tk.CorruptError, match="impossible size"):
+        tk.load(path)
+
+
+@pytest.mark.parametrize("length", [3, 64, 1 << 24])
+@pytest.mark.parametrize(
+    ("packing", "data"), [("gzip", zlib.compress(b"abcd")), ("lzf", b"\x03abcd")], ids=["gzip", "lzf"]
+)
+def test_a_chunk_that_unpacks_to_another_size_gives_no_stray_memory(path, packing, data, length):
+    with h5py.File(path, "w") as file:
+        dataset = file.create_dataset("w", (length,), "u1", chunks=(length,), compression=packing)
+        dataset.id.write_direct_chunk((0,), data)
+    with pytest.raises(tk.CorruptError, match="impossible size"):
+        tk.load(path)
+
+
+@pytest.mark.parametrize("packing", ["gzip", "lzf"])
+def test_large_packed_chunks_and_packed_strings(path, packing):
+    rng = np.random.default_rng(0)
+    numbers = np.concatenate([rng.integers(0, 256, 1 << 20), np.zeros(3 << 20), np.arange(9999) % 7]).astype(
+        "u1"
+    )
+    wanted = {"numbers": numbers, "words": np.array([b"a", b"", b"bc"] * 30, object)}
+    with h5py.File(path, "w") as file:
+        file.create_dataset(
+            "numbers", data=numbers, chunks=numbers.shape, compression=packing, fletcher32=True
+        )
+        file.create_dataset("words", data=wanted["words"], chunks=(40,), compression=packing)
+    assert all(np.array_equal(array, wanted[key]) for key, array in tk.load(path).items())
+
+
+@pytest.mark.parametrize("code", [h5py.h5z.FILTER_NBIT, h5py.h5z.FILTER_SCALEOFFSET])
+def test_filters_that_damage_would_crash_are_not_run(path, code):
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_filter(code, h5py.h5z.FLAG_OPTIONAL, (2, 0) if code == h5py.h5z.FILTER_SCALEOFFSET else ())
+    with h5py.File(path, "w") as file:
+        file.create_dataset("w", data=np.arange(8), chunks=(8,), dcpl=settings)
+    with pytest.raises(tk.UnsupportedError, match=f"filter {code}"):
         tk.load(path)
 
 

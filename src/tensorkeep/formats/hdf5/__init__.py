@@ -1,1 +1,1 @@
-"""HDF5, through h5py: `file` makes a tree of one, and `guards` stands between libhdf5 and its bytes."""
+"""HDF5, through h5py. `file` makes a tree of one; `guards` and `chunks` keep damage away from libhdf5."""

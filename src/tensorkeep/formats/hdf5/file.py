@@ -7,17 +7,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
+from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t
 
 from tensorkeep.errors import UnsupportedError
-from tensorkeep.formats.hdf5.guards import (
-    Feed,
-    check_attributes,
-    check_chunks,
-    check_lengths,
-    filters_of,
-    opened,
-)
+from tensorkeep.formats.hdf5.chunks import check_chunks, refused_filter
+from tensorkeep.formats.hdf5.guards import Feed, check_attributes, check_lengths, opened
 from tensorkeep.formats.kit import limits
 from tensorkeep.formats.kit.blobs import Blob, Crc
 from tensorkeep.formats.kit.files import Damage, Files
@@ -27,14 +21,6 @@ from tensorkeep.source.entry import Spec, Value
 from tensorkeep.source.regions import boxes
 from tensorkeep.source.tree import Branch, Node
 
-_BUILT_IN_FILTERS = {
-    h5z.FILTER_DEFLATE,
-    h5z.FILTER_SHUFFLE,
-    h5z.FILTER_FLETCHER32,
-    h5z.FILTER_NBIT,
-    h5z.FILTER_SCALEOFFSET,
-    h5z.FILTER_LZF,
-}
 _CHUNKS_AT_ONCE = 1024  # libhdf5 takes kilobytes for each chunk of a read
 _MOST_SOFT_LINKS = 16  # in a row, as in libhdf5
 
@@ -148,8 +134,8 @@ class Hdf5File:
         # First, because even asking a virtual dataset for its shape can open other files.
         if layout == h5d.VIRTUAL or settings.get_external_count():
             return self._elsewhere()
-        if plugins := {*filters_of(settings)} - _BUILT_IN_FILTERS:
-            return Unreadable(self._files, f"it needs the HDF5 filter {min(plugins)}, which is never loaded")
+        if (code := refused_filter(settings)) is not None:
+            return Unreadable(self._files, f"it needs the HDF5 filter {code}, which is never loaded or run")
         if dataset.shape is None:  # h5py.Empty
             self.check_all()
             return Value(None)

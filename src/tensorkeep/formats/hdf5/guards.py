@@ -6,7 +6,6 @@ for h5py's global lock in any thread, whatever that thread holds; or at exit, wh
 
 from __future__ import annotations
 
-import math
 import struct
 import traceback
 from collections.abc import Iterator
@@ -15,7 +14,6 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5z
 
 from tensorkeep.formats.kit import limits
 from tensorkeep.formats.kit.blobs import Blob
@@ -97,28 +95,6 @@ class Feed(Stream):
 
 def _padded(size: int) -> int:
     return -(-size // 8) * 8
-
-
-def check_chunks(dataset: Any, feed: Feed) -> None:
-    """libhdf5 trusts each chunk's recorded size, and reads past the end of one that is too short."""
-    settings = dataset.get_create_plist()
-    if settings.get_layout() != h5d.CHUNKED or not hasattr(dataset, "chunk_iter"):  # from HDF5 1.12.3 on
-        return
-    filters = filters_of(settings)
-    whole = math.prod(settings.get_chunk()) * dataset.get_type().get_size()
-
-    def is_wrong(chunk: Any) -> bool | None:
-        applied = {code for number, code in enumerate(filters) if not chunk.filter_mask >> number & 1}
-        size = chunk.size - 4 * (h5z.FILTER_FLETCHER32 in applied)
-        least = whole if applied <= {h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32} else 1
-        return True if size < least or size > feed.blob.size else None  # only `None` goes on
-
-    if dataset.chunk_iter(is_wrong):
-        raise Damage(f"a chunk in {feed.blob.file.name} has an impossible size")
-
-
-def filters_of(settings: Any) -> list[int]:
-    return [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
 
 
 def check_attributes(address: int, feed: Feed) -> None:
