@@ -179,6 +179,13 @@ def test_an_index_never_leads_outside(folder, name):
         tk.open(folder)
 
 
+@pytest.mark.parametrize("name", ["a" * 256, "é" * 128, "a/" * 3000 + "a"], ids=["name", "bytes", "path"])
+def test_a_name_too_long_for_a_disk_is_damage(folder, name):
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"a": name}}))
+    with pytest.raises(tk.CorruptError, match="too long"):
+        tk.open(folder)
+
+
 def test_an_index_that_is_no_json_is_called_that(folder):
     (folder / INDEX).write_text("// edited\n" + (folder / INDEX).read_text())
     with pytest.raises(tk.CorruptError, match="JSONDecodeError"):

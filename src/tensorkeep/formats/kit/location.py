@@ -10,6 +10,7 @@ from tensorkeep.errors import CorruptError
 from tensorkeep.storage import FileReader, Folder
 
 HEAD_BYTES = 1024
+_NAME_BYTES = 255  # the most that file systems take
 
 
 class Location:
@@ -68,6 +69,8 @@ class Location:
             raise CorruptError(
                 f"{self} names the file {relative!r:.200}, which is not inside its folder. Do not trust it."
             )
+        if len("/".join(steps).encode(errors="replace")) > _NAME_BYTES:
+            raise CorruptError(f"{self} names the file {relative!r:.80}, which is too long. Do not trust it.")
         found = self.beside(steps[0])
         for step in steps[1:]:
             found = found.inside(step)
