@@ -1,6 +1,7 @@
 import json
 import os
 import random
+from collections import deque
 
 import numpy as np
 import pytest
@@ -173,6 +174,34 @@ def test_sizes_are_checked_against_the_file_before_allocating(saved):
     for read in (tk.load, lambda path: tk.open(path)["first"].read()):
         with pytest.raises(tk.CorruptError, match="bytes instead of"):
             read(saved)
+
+
+@pytest.mark.parametrize(
+    "traits", [{"byte_order": ">int32"}, {"byte_order": "string"}, {"byte_order": {}}, {"framework": []}]
+)
+def test_traits_that_do_not_fit_their_tensor_are_damage(path, traits):
+    tk.save(path, np.full(2, 0.5, ">f4"))
+    rewrite_manifest(path, lambda manifest: manifest["specs"][0]["traits"].update(traits))
+    with pytest.raises(tk.CorruptError, match="malformed"):
+        tk.load(path)
+
+
+@pytest.mark.parametrize(
+    ("value", "old", "new", "message"),
+    [
+        (np.random.default_rng(0), '"numpy.Generator"', "null", "no name"),
+        (np.random.default_rng(0), '"uinteger"', '"other"', "stored at 'it'"),
+        (np.random.default_rng(0), '{"value": 4}', '{"value": 16777216}', "pool"),
+        (deque([np.ones(1)], 77), '"maxlen": 77', '"maxlen": -1', "stored at 'it'"),
+    ],
+)
+def test_a_record_that_makes_no_value_is_refused(path, value, old, new, message):
+    tk.save(path, {"it": value})
+    rewrite_manifest(
+        path, lambda manifest: manifest.update(json.loads(json.dumps(manifest).replace(old, new)))
+    )
+    with pytest.raises(tk.CheckpointError, match=message):
+        tk.load(path)
 
 
 def test_nonsense_under_a_valid_checksum_gives_only_our_errors(saved):

@@ -115,9 +115,20 @@ class Builder:
             if container := self._to_refill(stored):
                 self._built[stored] = container.target
                 return self.refill(container.target, stored)
-            made = self._make(stored) if isinstance(stored, Branch) else self.contents(stored)
+            try:
+                made = self._make(stored) if isinstance(stored, Branch) else self.contents(stored)
+            except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+                raise self._unusable(stored, error) from error
             return self._built.setdefault(stored, made)
         return self._built[stored]
+
+    def _unusable(self, stored: Node, error: Exception) -> CheckpointError:
+        key = next((key for key, node in edges(self.plan.stored.root, "") if node is stored), "")
+        outcome = " The state is now partly overwritten: build it again before you train."
+        return CheckpointError(
+            f"No value can be made of what is stored at {key!r} ({type(error).__name__}: {error!s:.200})."
+            + (outcome if self.in_place else " Open the checkpoint, and drop that key to load the rest.")
+        )
 
     def _to_refill(self, stored: Node) -> Place | None:
         """The user's own container at that spot of an open one, unless it serves elsewhere."""

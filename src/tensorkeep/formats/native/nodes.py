@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorkeep.formats.native import plain
 from tensorkeep.formats.native.checks import require
-from tensorkeep.source.dtypes import STRING, describe_dtype, parse_dtype
+from tensorkeep.source.dtypes import STRING, describe_dtype, little_endian, parse_dtype
 from tensorkeep.source.entry import Entry, Spec, Tensor, Value
 from tensorkeep.source.layouts import Layout, Row, fault_in_tiling
 from tensorkeep.source.regions import Region
@@ -109,6 +109,7 @@ def decode_tree(
         else:
             require(type(record["kind"]) is str, "a branch has no kind")
             notes = {name: plain.decode(note) for name, note in record.get("notes", {}).items()}
+            require(_are_names(notes, "role", "class"), "a branch's role or class is no name")
             branch = Branch(record["kind"], {}, notes)
             nodes.append(branch)
             branches.append((branch, record))
@@ -128,7 +129,11 @@ def _decode_spec(record: Any) -> Spec:
     require(len(shape) <= _MOST_AXES and _are_counts(shape), "a shape is impossible")
     require(math.prod(filter(None, shape)) * (dtype.itemsize or 1) < 2**63, "a shape is too large")
     require(dtype.subdtype is None, "a dtype has a shape")
-    return Spec(dtype, shape, dict(record["traits"]))
+    traits = dict(record["traits"])
+    require(_are_names(traits, "framework", "device", "element"), "a trait is no name")
+    if "byte_order" in traits:
+        require(little_endian(parse_dtype(traits["byte_order"])) == dtype, "a byte order is another dtype's")
+    return Spec(dtype, shape, traits)
 
 
 def _decode_layout(records: Any, writers: int) -> int | Layout:
@@ -150,6 +155,10 @@ def _decode_layout(records: Any, writers: int) -> int | Layout:
         require(_are_writers([row.writer, last], writers), "a layout names no writer")
         rows.append(row)
     return Layout(rows)
+
+
+def _are_names(record: dict[str, Any], *members: str) -> bool:
+    return all(type(record[each]) is str for each in members if each in record)
 
 
 def _are_counts(numbers: Sequence[Any]) -> bool:

@@ -8,6 +8,7 @@ from tensorkeep.errors import UnsupportedError
 from tensorkeep.state.stateful import Order, Recipe
 
 _ALGORITHMS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_MOST_POOL_WORDS = 4096  # NumPy uses 4, and takes their square in time
 
 
 def _get_bits(bits: Any) -> dict[str, Any]:
@@ -18,6 +19,8 @@ def _get_bits(bits: Any) -> dict[str, Any]:
 def _put_bits(bits: Any, parts: dict[str, Any]) -> Any:
     state = _as_arrays({name: part for name, part in parts.items() if name != "seeds"})
     if parts.get("seeds") and isinstance(bits.__getstate__(), tuple):  # from NumPy 2.0 on
+        if parts["seeds"]["pool_size"] > _MOST_POOL_WORDS:
+            raise ValueError(f"its seeds have a pool of over {_MOST_POOL_WORDS} words")
         bits.__setstate__((state, np.random.SeedSequence(**_as_arrays(parts["seeds"]))))
     else:
         bits.state = state
