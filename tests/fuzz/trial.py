@@ -19,7 +19,7 @@ from tensorkeep import formats, threads
 MOST_SECONDS = 10  # of the CPU's time, so that a busy machine makes no finding
 MOST_BYTES = 1 << 30  # a few copies of the largest expansion that the limits allow a small file
 
-_ENCODINGS = ["cp437", "cp1252", "raw-unicode-escape", "unicode-escape", "utf-8-sig"]
+_ENCODINGS = ["ascii", "cp437", "cp1252", "raw-unicode-escape", "unicode-escape", "utf-8-sig"]
 _ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 _PATH_EVENTS = {"open", "os.listdir", "os.scandir"}
 _CODE_EVENTS = ("import", "exec", "pickle.find_class", "os.system", "os.exec", "ctypes.dl", "socket.")

@@ -187,6 +187,8 @@ def write_keras():
         with h5py.File(f"decoded-{version}.h5", "w", libver=version) as file:
             file.create_dataset("w", data=GRID, chunks=(2, 3), compression="gzip", shuffle=True)
             file.update(words=["a", "bc"], records=RECORDS)
+    with h5py.File("lzf.h5", "w") as file:
+        file.create_dataset("w", data=np.arange(64, dtype=np.int16) // 8, compression="lzf", fletcher32=True)
     os.mkdir("shards")
     with h5py.File("shards/net_00000.weights.h5", "w") as file:
         file["vars/0"] = GRID
