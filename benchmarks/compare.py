@@ -155,9 +155,8 @@ def measure_slowdown(workload: str, options: argparse.Namespace) -> None:
             for pair in zip(*(field.seconds[each][name] for each in ("before", "after")), strict=True)
         ]
         lost[name] = list(map(operator.sub, saving, alone))
-        print(
-            f"{name}: {1000 * median(alone):.0f} ms of training take {median(lost[name]) / median(alone):.0%} longer"
-        )
+        slowdown = median(lost[name]) / median(alone)
+        print(f"{name}: {1000 * median(alone):.0f} ms of training take {slowdown:.0%} longer")
     report(f"{workload}: training time lost to a save", lost, {"DCP": ["DCP"]})
 
 

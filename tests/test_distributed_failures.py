@@ -34,7 +34,7 @@ def save(rank, path, step, **options):
 
 def at_stage(number, act):
     """A stage is a system call that changes the disk, or a meeting of the ranks."""
-    from tensorkeep.team.calls import _Collective
+    from tensorkeep.team.calls import Collective
 
     stages = itertools.count()
 
@@ -51,7 +51,7 @@ def at_stage(number, act):
     for name in ("mkdir", "writev", "fsync", "replace", "unlink"):
         intercept(os, name)
     for name in ("_meet", "_answer"):
-        intercept(_Collective, name)
+        intercept(Collective, name)
 
 
 def save_and_die(rank, path, victim, stage, managed, timeout):

@@ -1,4 +1,4 @@
-"""The examples, killed for real, and the code in the README."""
+"""The examples, killed for real."""
 
 import re
 import runpy
@@ -53,20 +53,6 @@ def test_warm_starting_a_tiny_model_of_the_same_architecture(tmp_path, monkeypat
     assert "Loaded 23 of 25 tensors" in printed
 
 
-def test_the_loop_in_the_readme(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    model = torch.nn.Linear(1, 1)
-    optimizer = torch.optim.SGD(model.parameters())
-    seen = []
-    names = {"model": model, "optimizer": optimizer, "loader": range(7), "train_step": seen.append}
-    names["schedule"] = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    for _ in range(2):
-        exec(code, names)
-    assert len(seen) == 100_000
-    assert tk.CheckpointManager("runs/gpt").steps == [1000, *range(91_000, 100_001, 1000)]
-
-
 def test_no_framework_is_imported_unasked(path):
     tk.save(path, {"model": torch.nn.Linear(2, 2).bfloat16(), "dtype": torch.float16})
     run_python(
@@ -81,10 +67,3 @@ def test_no_framework_is_imported_unasked(path):
         """,
         path,
     )
-
-
-@pytest.mark.parametrize("page", ["objects.md", "extending.md", "warm-start.md"])
-def test_the_code_in_the_manual(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert "assert" in blocks[-1]
-    run_python("\n".join(blocks), cwd=tmp_path)

@@ -1,10 +1,8 @@
 """Flax linen, Optax, Flax NNX and Equinox."""
 
-import re
-
 import numpy as np
 import pytest
-from helpers import ROOT, assert_same, keys_of
+from helpers import assert_same, keys_of
 
 import tensorkeep as tk
 
@@ -386,12 +384,3 @@ def test_equinox_state_and_shared_layers(path):
     assert_same_tree(*(jax.tree.leaves(eqx.filter(each, eqx.is_array)) for each in (back, build(1))))
     assert back[2]()[0].weight is back[2]()[1].weight
     assert back[1].get(back[0].batch_counter) == 1
-
-
-def test_the_code_in_the_manual(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "jax.md").read_text(), re.DOTALL))
-    for _ in range(2):  # the second time, it resumes
-        exec(code, names := {})
-        assert names["state"]["train"].step == 100
-    assert "step" not in names

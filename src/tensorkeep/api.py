@@ -19,23 +19,19 @@ from tensorkeep.formats.native.writer import write_checkpoint
 from tensorkeep.frameworks import active_adapters, team_for
 from tensorkeep.progress import bar, wanted
 from tensorkeep.source.source import Source
-from tensorkeep.source.tree import Tree
 from tensorkeep.state.build import Builder
 from tensorkeep.state.claims import Terms, on_host
-from tensorkeep.state.object_map import MappedWalk
-from tensorkeep.state.places import CannotStore
 from tensorkeep.state.plan import Plan
-from tensorkeep.state.sharded import check_local
 from tensorkeep.state.status import Status
 from tensorkeep.state.template import blank_copy
 from tensorkeep.state.verdict import check_fit, check_root
-from tensorkeep.state.walk import Walk, freeze
+from tensorkeep.state.walk import Walk
 from tensorkeep.storage import PathLike, StorageOptions, with_options
 from tensorkeep.team import Call
 from tensorkeep.transfer.accord import Accord
+from tensorkeep.transfer.capture import frozen_metadata, tree_of, walked
 from tensorkeep.transfer.fill import carry_out
-from tensorkeep.transfer.restoration import Restoration, overtake_pending, warn_of_pending
-from tensorkeep.transfer.saver_files import run_savers
+from tensorkeep.transfer.restoration import Restoration, overtake_pending
 from tensorkeep.transfer.sharing import agree_on_share
 
 if TYPE_CHECKING:
@@ -79,7 +75,7 @@ def save(
     with _call("save()", distributed, timeout) as call, wanted(progress):
         path = with_options(path, storage_options)
         inherited = metadata is None and isinstance(state, Source)
-        frozen = _frozen_metadata(state.metadata if inherited else {} if metadata is None else metadata)
+        frozen = frozen_metadata(state.metadata if inherited else {} if metadata is None else metadata)
         options = {"max_shard_bytes": max_shard_bytes, "object_graph": object_graph, "state_file": state_file}
         write = formats.writer_for(path, format, frozen, options, inherited=inherited)
 
@@ -255,50 +251,6 @@ def verify(
             formats.verify_source(path)
         else:
             formats.verify_all(with_options(path, storage_options))
-
-
-@contextmanager
-def tree_of(state: Any, object_map: Iterable[Any] = ()) -> Iterator[Tree]:
-    """What a local save writes. Any fault of the state is raised here, before a file is made."""
-    if isinstance(state, Source):
-        if object_map:
-            raise TypeError("object_map is for live objects, and a Source has none.")
-        state._tree.keys  # noqa: B018  # refuses two values with one key
-        yield state._tree
-        return
-    with walked(state, object_map) as walk:
-        tree = Tree(walk.root)
-        check_local((key, entry) for entry, key in tree.keys.items())
-        yield tree
-
-
-@contextmanager
-def walked(state: Any, object_map: Iterable[Any] = (), ranks: int = 1) -> Iterator[Walk]:
-    pairs = list(object_map.items() if isinstance(object_map, Mapping) else object_map)
-    adapters = active_adapters()
-    walk = (
-        MappedWalk(state, adapters, pairs, ranks)
-        if pairs
-        else Walk(state, adapters, saving=True, ranks=ranks)
-    )
-    warn_of_pending(walk)
-    with ExitStack() as cleanup:
-        run_savers(walk.errands.values(), cleanup)
-        yield walk
-
-
-def _frozen_metadata(metadata: Mapping[Any, Any]) -> Any:
-    if not isinstance(metadata, Mapping):
-        raise TypeError(f"metadata must be a dict, not {type(metadata).__name__}.")
-    for name, value in metadata.items():
-        try:
-            freeze((name, value), active_adapters())
-        except CannotStore:
-            raise UnsupportedError(
-                f"Cannot store the metadata {name!r}: it takes only plain values. "
-                "Convert it, or put it in the state."
-            ) from None
-    return freeze(dict(metadata), active_adapters())
 
 
 def _match(accord: Accord, state: Any, skip: str | re.Pattern[str] | None) -> Plan:

@@ -1,8 +1,9 @@
-"""Checks of numbers that users pass."""
+"""Checks of numbers and patterns that users pass."""
 
 import math
 import numbers
 import operator
+import re
 from typing import Any
 
 
@@ -27,3 +28,14 @@ def positive_number(name: str, value: Any, *, or_zero: bool = False) -> float:
             f"{name} must be finite and {'not negative' if or_zero else 'above 0'}, not {value}."
         )
     return number
+
+
+def regular_expression(name: str, value: Any) -> re.Pattern[str]:
+    if not isinstance(value, str | re.Pattern):
+        raise TypeError(
+            f"{name} is one regular expression, not a {type(value).__name__}. Join them with '|'."
+        )
+    try:
+        return re.compile(value)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"{name}={value!r} is no regular expression: {error}.") from None

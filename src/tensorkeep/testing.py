@@ -14,6 +14,7 @@ from tensorkeep.errors import MismatchError, first_few
 from tensorkeep.formats.native import plain
 from tensorkeep.run.random_state import RandomState
 from tensorkeep.source.entry import Entry, Tensor, Value
+from tensorkeep.transfer.capture import tree_of
 
 __all__ = ["assert_resumes"]
 
@@ -93,7 +94,7 @@ def _differing(ours: _Fingerprints, theirs: _Fingerprints) -> list[str]:
 
 
 def _fingerprints(state: Any) -> _Fingerprints:
-    with api.tree_of(state) as tree:
+    with tree_of(state) as tree:
         return {key: _fingerprint(entry) for entry, key in tree.keys.items()}
 
 

@@ -7,9 +7,9 @@ import enum
 import sys
 from typing import Any
 
-from tensorkeep import api
 from tensorkeep.errors import UnsupportedError, warn
 from tensorkeep.source.tree import Branch, edges
+from tensorkeep.transfer.capture import tree_of
 
 OF_MODULE, OF_DATA = "hyper_parameters", "datamodule_hyper_parameters"
 LEFT_OUT = "left out"
@@ -73,7 +73,7 @@ def _revived(value: Any, form: str) -> Any:
 def _comes_back(value: Any) -> bool:
     """A module, a dataclass or an enum can be stored, but would be loaded as plain data."""
     try:
-        with api.tree_of([value]) as tree:
+        with tree_of([value]) as tree:
             nodes = [node for _, node in edges(tree.root, "")]
     except UnsupportedError:
         return False

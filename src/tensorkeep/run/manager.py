@@ -31,6 +31,7 @@ from tensorkeep.source.source import Source
 from tensorkeep.source.tree import Tree
 from tensorkeep.storage import PathLike, StorageOptions, locate, with_options
 from tensorkeep.team import Call
+from tensorkeep.transfer.capture import tree_of, walked
 from tensorkeep.transfer.sharing import agree_on_share
 from tensorkeep.transfer.staging import Stage
 
@@ -256,12 +257,12 @@ class CheckpointManager:
     def _share_of(self, state: Any, save: _Save, *, copies: bool) -> Iterator[Callable[[], Share]]:
         """What this rank writes. As much of the work as can be is put off until that is asked for."""
         if save.call.size == 1:
-            with api.tree_of(state) as tree:
+            with tree_of(state) as tree:
                 self._take_note(tree, save)
                 staged = self._stage.copy_tree(tree) if copies else lambda: tree
                 yield lambda: Share.whole(staged())
             return
-        with api.walked(state, ranks=save.call.size) as walk:
+        with walked(state, ranks=save.call.size) as walk:
             self._take_note(Tree(walk.root), save)
             share = agree_on_share(walk, save.call)
             share = share.with_copies(self._stage.copy(share.keys)) if copies else share

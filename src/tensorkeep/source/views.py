@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
+from tensorkeep.arguments import regular_expression
 from tensorkeep.errors import MismatchError, UnsupportedError, first_few
 from tensorkeep.source import derived, reshaping
 from tensorkeep.source.dtypes import as_dtype, is_float
@@ -86,15 +87,7 @@ def refuse_compounds(routes: Iterable[Route]) -> None:
         )
 
 
-def compiled(pattern: Pattern) -> re.Pattern[str]:
-    if not isinstance(pattern, str | re.Pattern):
-        raise TypeError(
-            f"A pattern is one regular expression, not a {type(pattern).__name__}. Join them with '|'."
-        )
-    try:
-        return re.compile(pattern)
-    except (re.error, OverflowError) as error:
-        raise ValueError(f"{pattern!r} is no regular expression: {error}.") from None
+compiled = partial(regular_expression, "pattern")
 
 
 def _substituted(pattern: Pattern, replacement: Any, key: str) -> str:

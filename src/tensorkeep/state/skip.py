@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from tensorkeep.arguments import regular_expression
 from tensorkeep.errors import MismatchError
 from tensorkeep.source.entry import Entry, Value
 from tensorkeep.source.tree import Branch, Node, Tree, edges, root_key
@@ -60,15 +61,6 @@ class Skip:
 
 
 def _compile(pattern: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
-    if pattern is None:
-        return None
-    if not isinstance(pattern, str | re.Pattern):
-        raise TypeError(
-            f"skip is one regular expression, not a {type(pattern).__name__}. Join them with '|'."
-        )
     if pattern == "":
         raise ValueError("skip='' would skip every key. Pass None to skip nothing.")
-    try:
-        return re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"skip={pattern!r} is no regular expression: {error}.") from None
+    return None if pattern is None else regular_expression("skip", pattern)

@@ -5,6 +5,7 @@ of the training loop. So a call may go on in the background, and no wait is with
 """
 
 from tensorkeep.team.board import Board
-from tensorkeep.team.calls import ALONE, Call, Team
+from tensorkeep.team.calls import Call
+from tensorkeep.team.teams import ALONE, Team
 
 __all__ = ["ALONE", "Board", "Call", "Team"]

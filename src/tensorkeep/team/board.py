@@ -10,6 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
+MOST_FAREWELL_SECONDS = 10.0
+"""How long the store's host waits for the others to read its last word."""
+
 _PART_BYTES = 1 << 20  # the stores refuse values of a few megabytes
 _GRACE_SECONDS = 2.0
 

@@ -6,20 +6,14 @@ meeting, and all raise there.
 
 from __future__ import annotations
 
-import itertools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from tensorkeep.errors import CheckpointError, first_few
-from tensorkeep.team.board import Board, Patience, Unreachable, receive, send
-from tensorkeep.team.failures import Failure, name_rank
-
-TIMEOUT = 1800.0
-
-_MOST_FAREWELL_SECONDS = 10.0
-_VOTER_BITS = 28  # then a bit for each wish. JAX's counters have 32.
+from tensorkeep.team.board import MOST_FAREWELL_SECONDS, Patience, Unreachable, receive, send
+from tensorkeep.team.failures import Failure, cut_off, name_rank, timed_out
+from tensorkeep.team.seats import Seat
 
 _Result = TypeVar("_Result")
 Decide = Callable[[list[Any]], Sequence[Any] | None]
@@ -52,97 +46,10 @@ class Call:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None: ...
 
 
-class Team:
-    """The processes of a job. All must make the same calls in the same order, from one thread."""
-
-    def __init__(self, board: Board | None, rank: int, size: int) -> None:
-        self.rank = rank
-        self.size = size
-        self._board: Any = board
-        self._numbers = itertools.count()
-        # A restarted job may find the store as the last one left it. Its keys begin with a new prefix.
-        self._name = os.urandom(8).hex()
-        self._prefix = self._name if rank == 0 else None
-        self._strangers: dict[int, bytes | None] = dict.fromkeys(range(1, size) if rank == 0 else ())
-        self._has_met = False
-        self._last_vote: str | None = None
-
-    def call(self, label: str, timeout: float | None = None) -> Call:
-        """`label` says what is being done. It must be the same on every rank."""
-        if self.size == 1:
-            return Call()
-        return _Collective(self, next(self._numbers), label, TIMEOUT if timeout is None else timeout)
-
-    def vote(self, wishes: tuple[bool, bool], label: str, timeout: float | None) -> tuple[bool, ...]:
-        """For each wish, whether any rank has it. Rank 0 has no more to do than the others."""
-        if self.size == 1:
-            return wishes
-        if not self._has_met:
-            with self.call(label, timeout):
-                pass
-        key, seconds = f"{self._prefix}/{next(self._numbers)}/votes", TIMEOUT if timeout is None else timeout
-        patience, mask = Patience(seconds, self.size), (1 << _VOTER_BITS) - 1
-
-        def count() -> int:
-            firsts = [at for at, wish in enumerate(wishes) if wish and self._board.add(f"{key}-{at}", 1) == 1]
-            total: int = self._board.add(key, 1 + sum(1 << _VOTER_BITS + at for at in firsts))
-
-            def is_complete() -> bool:
-                nonlocal total
-                total = total if total & mask == self.size else self._board.add(key, 0)
-                return total & mask == self.size
-
-            is_decided = patience.until(is_complete)
-            if not is_decided:  # takes its vote back, or a rank that comes late would go on alone
-                total = self._board.add(key, -1) + 1
-                if is_decided := total & mask == self.size:
-                    self._board.add(key, 1)
-            if is_decided and self.rank:
-                self._board.add(f"{key}-read", 1)
-            elif is_decided:
-                if self._last_vote:  # which all have read, since they have come to this one
-                    for suffix in ("", "-read", "-0", "-1"):
-                        self._board.remove(self._last_vote + suffix)
-                self._last_vote = key
-            return total
-
-        try:
-            total = patience.bounds(count)
-        except Unreachable as reason:
-            raise _cut_off(label, reason).error() from None
-        if absent := self.size - (total & mask):
-            raise _timed_out(f"{absent} of the {self.size} ranks", label, seconds).error()
-        return tuple(bool(total >> _VOTER_BITS + at & 1) for at in (0, 1))
-
-    def linger(self) -> None:
-        """Waits until all have read the last vote: this process may host the store, and be about to end."""
-        if key := self._last_vote:
-            patience = Patience(_MOST_FAREWELL_SECONDS, self.size)
-            with suppress(Unreachable):
-                patience.bounds(
-                    lambda: patience.until(lambda: self._board.add(f"{key}-read", 0) == self.size - 1)
-                )
-
-    def _welcome(self, rank: int) -> None:
-        if rank in self._strangers and (name := self._board.get(f"hello/{rank}")) != self._strangers[rank]:
-            self._board.put(f"welcome/{name.decode()}", self._name.encode())
-            self._strangers[rank] = name
-
-    def _join(self, patience: Patience) -> bool:
-        if self._prefix is None:
-            self._board.put(f"hello/{self.rank}", self._name.encode())
-            if patience.until(lambda: self._board.get(f"welcome/{self._name}")):
-                self._prefix = self._board.get(f"welcome/{self._name}").decode()
-        return self._prefix is not None
-
-
-ALONE = Team(None, 0, 1)
-
-
-class _Collective(Call):
-    def __init__(self, team: Team, number: int, label: str, timeout: float) -> None:
-        self.rank, self.size = team.rank, team.size
-        self._team, self._board = team, team._board
+class Collective(Call):
+    def __init__(self, seat: Seat, number: int, label: str, timeout: float) -> None:
+        self.rank, self.size = seat.rank, seat.size
+        self._seat, self._board = seat, seat.board
         self._number, self._label, self._timeout = number, label, timeout
         self._meetings = 0
         self._is_over = False
@@ -186,19 +93,19 @@ class _Collective(Call):
         try:
             answer = self._lead(post, decide, is_last) if self.rank == 0 else self._follow(post)
         except Unreachable as reason:
-            answer = {"failure": _cut_off(self._label, reason)}
+            answer = {"failure": cut_off(self._label, reason)}
         if "failure" in answer:
             raise Failure(*answer["failure"]).error()
-        self._is_over, self._team._has_met = is_last, True
+        self._is_over, self._seat.has_met = is_last, True
         return answer["says"]
 
     def _key(self, direction: str, rank: int) -> str:
-        return f"{self._team._prefix}/{self._number}/{self._meetings}/{direction}/{rank}"
+        return f"{self._seat.prefix}/{self._number}/{self._meetings}/{direction}/{rank}"
 
     def _follow(self, post: dict[str, Any]) -> Any:
         # A little longer than rank 0 waits, since only that can say who is absent.
         patience = Patience(self._timeout + min(self._timeout / 8, 5), self.size)
-        late = {"failure": _timed_out("Rank 0, or a rank that it waits for,", self._label, self._timeout)}
+        late = {"failure": timed_out("Rank 0, or a rank that it waits for,", self._label, self._timeout)}
         answers: list[Any] = []
 
         def is_answered() -> bool:
@@ -206,7 +113,7 @@ class _Collective(Call):
             return answers[0] is not None
 
         def talk() -> Any:
-            if not self._team._join(patience):
+            if not self._seat.join(patience):
                 return late
             send(self._board, self._key("from", self.rank), post)
             if patience.until(is_answered):
@@ -238,10 +145,10 @@ class _Collective(Call):
 
         def have_all_come() -> bool:
             for rank in awaited:
-                self._team._welcome(rank)
+                self._seat.welcome(rank)
                 if post := receive(self._board, self._key("from", rank)):
                     posts[rank] = post
-                    self._team._strangers.pop(rank, None)
+                    self._seat.has_heard(rank)
             awaited[:] = [rank for rank in awaited if rank not in posts]
             return not awaited
 
@@ -253,7 +160,7 @@ class _Collective(Call):
         failures = [Failure(*post["failure"]) for post in posts.values() if "failure" in post]
         if absent := [rank for rank in range(self.size) if rank not in posts]:
             who = f"Rank{'s' * (len(absent) > 1)} {first_few(absent)}"
-            failures.append(_timed_out(who, self._label, self._timeout))
+            failures.append(timed_out(who, self._label, self._timeout))
         if odd := next((rank for rank, post in posts.items() if post["label"] != self._label), 0):
             calls = f"rank {odd} came to {posts[odd]['label']}, and rank 0 to {self._label}"
             return Failure("other", f"The ranks are out of step: {calls}. Make the same calls on every rank.")
@@ -273,22 +180,6 @@ class _Collective(Call):
 
         Patience(self._timeout, self.size).bounds(send_all)
         if listeners:
-            patience = Patience(min(self._timeout, _MOST_FAREWELL_SECONDS), self.size)
+            patience = Patience(min(self._timeout, MOST_FAREWELL_SECONDS), self.size)
             with suppress(Unreachable):
                 patience.bounds(lambda: patience.until(have_all_read))
-
-
-def _timed_out(who: str, label: str, seconds: float) -> Failure:
-    return Failure(
-        "other",
-        f"{who} did not come to {label} within the timeout of {seconds:g} s. Every rank must make a call "
-        "that has distributed=. If none has died or left it out, raise timeout=.",
-    )
-
-
-def _cut_off(label: str, reason: Unreachable) -> Failure:
-    return Failure(
-        "other",
-        f"The job's key-value store was lost during {label} ({reason}). Its host, which is usually "
-        "rank 0, may have died. Restart the job.",
-    )

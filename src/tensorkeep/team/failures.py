@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorkeep.errors import CheckpointError, CorruptError, MismatchError, NotFoundError, UnsupportedError
+from tensorkeep.team.board import Unreachable
 
 
 class _DiskError(CheckpointError, OSError):
@@ -55,3 +56,19 @@ def name_rank(error: BaseException, rank: int) -> None:
         error.strerror = f"On rank {rank}: {error.strerror}"
     elif len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError):
         error.args = (f"On rank {rank}: {error.args[0]}",)
+
+
+def timed_out(who: str, label: str, seconds: float) -> Failure:
+    return Failure(
+        "other",
+        f"{who} did not come to {label} within the timeout of {seconds:g} s. Every rank must make a call "
+        "that has distributed=. If none has died or left it out, raise timeout=.",
+    )
+
+
+def cut_off(label: str, reason: Unreachable) -> Failure:
+    return Failure(
+        "other",
+        f"The job's key-value store was lost during {label} ({reason}). Its host, which is usually "
+        "rank 0, may have died. Restart the job.",
+    )
