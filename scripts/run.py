@@ -1,4 +1,4 @@
-"""Sets up `.venv` on first use, then runs the demo, the tests or the static checks in it.
+"""Sets up `.venv` on first use, then runs the demo, the tests, the long trials or the static checks in it.
 
 It needs nothing but Python. Once the environment is there, it needs no network.
 """
@@ -18,9 +18,11 @@ TORCH = "torch==2.13.0"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 LINT_IMPORTS = "from importlinter.cli import lint_imports_command; lint_imports_command()"
+FAULTS = ["faults", "bad_input", "durability", "distributed_failures"]
 TASKS = {
     "demo": [["examples/demo.py"]],
     "test": [["-m", "pytest", "--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile"]],
+    "faults": [["-m", "pytest", "--long", *(f"tests/test_{name}.py" for name in FAULTS)]],
     "lint": [
         ["-m", "ruff", "check"],
         ["-m", "ruff", "format", "--check"],

@@ -29,7 +29,11 @@ _ITERATORS = (tf.data.Iterator, tf.data.NumpyIterator)
 _TABLES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
 
 
-class _Attribute(Constant):
+class _Snapshot(Constant):
+    is_immutable = False  # since its object is not
+
+
+class _Attribute(_Snapshot):
     """The object decides which shapes it takes. `row` is the shape of one item, if the rest is known."""
 
     def __init__(self, tensor: Any, row: tuple[int, ...] | None) -> None:
@@ -40,7 +44,7 @@ class _Attribute(Constant):
         return spec.same_elements(self.spec) and (self._row is None or spec.shape[1:] == self._row)
 
 
-class _Variant(Constant):
+class _Variant(_Snapshot):
     def __init__(self, tensor: Any = None) -> None:
         self._encoded = Buffer.empty(variants.spec_of(), 0) if tensor is None else variants.encode(tensor)
         super().__init__(None, self._encoded.spec, tf.variant)
