@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import keras
@@ -753,9 +754,9 @@ def test_a_keras_file_never_passes_over_a_vocabulary_in_silence(tmp_path, caplog
         lookup = layers.IntegerLookup(**options)
         return keras.Sequential([keras.Input((1,), dtype="int64"), lookup, layers.Embedding(3, 2)])
 
-    first, second, path = make(), make(), tmp_path / "model.keras"
+    first, second, path = make(), make(), tmp_path / "model.weights.h5"
     first.layers[0].adapt([7, 7, 3])
-    first.save(path)
+    first.save_weights(path)
     with pytest.raises(
         tk.MismatchError, match=r"'layers/0/adapted' is not among the weights.*adapt\(\) first"
     ):
@@ -766,6 +767,126 @@ def test_a_keras_file_never_passes_over_a_vocabulary_in_silence(tmp_path, caplog
     tk.restore(path, second)
     assert "must be what the saved model had" in caplog.text
     assert_same(second.get_weights(), first.get_weights())
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype", "data"),
+    [
+        (layers.IntegerLookup, "int64", [7, 7, 3]),
+        (layers.TextVectorization, "string", ["a é é", "c é"]),
+        (lambda: layers.TextVectorization(output_mode="tf_idf"), "string", ["a é é", "c é"]),
+    ],
+)
+@only_on("tensorflow")
+def test_a_keras_file_gives_its_vocabulary(tmp_path, make, dtype, data):
+    first, fresh, other = (keras.Sequential([keras.Input((1,), dtype=dtype), make()]) for _ in range(3))
+    inputs = keras.ops.convert_to_tensor([[each] for each in data], dtype)
+    first.layers[0].adapt(data)
+    expected = array(first(inputs))
+    first.save(tmp_path / "model.keras")
+    other.layers[0].adapt([*data, *data[-1:] * 2])
+    other.predict_on_batch(inputs)
+    for model in (fresh, other):
+        tk.restore(tmp_path / "model.keras", model).assert_consumed()
+        assert_same(model.predict_on_batch(inputs), expected)
+
+
+@only_on("tensorflow")
+def test_a_vocabulary_with_a_line_break_is_not_taken_from_its_file_of_lines(tmp_path):
+    first, second = (
+        keras.Sequential([keras.Input((1,), dtype="string"), layers.StringLookup()]) for _ in "ab"
+    )
+    first.layers[0].adapt(["\n", "\n", "a"])
+    first.save(tmp_path / "model.keras")
+    with pytest.raises(tk.MismatchError, match=r"adapt\(\) first"):
+        tk.restore(tmp_path / "model.keras", second)
+
+
+def test_a_keras_file_gives_a_layer_its_assets(tmp_path):
+    class Noted(keras.Layer):
+        text = ""
+
+        def call(self, x):
+            return x
+
+        def save_assets(self, folder):
+            Path(folder, "notes").mkdir()
+            Path(folder, "notes", "a.txt").write_text(self.text)
+
+        def load_assets(self, folder):
+            self.text = Path(folder, "notes", "a.txt").read_text()
+
+    first, second = (keras.Sequential([keras.Input((1,)), Noted(), layers.Dense(1)]) for _ in "ab")
+    first.layers[0].text = "kept"
+    first.save(tmp_path / "model.keras")
+    tk.restore(tmp_path / "model.keras", second).assert_consumed()
+    assert second.layers[0].text == "kept"
+
+
+def test_a_named_layer_that_has_moved_does_not_give_its_weights_to_another(path):
+    def stack(*names):
+        return keras.Sequential([keras.Input((2,)), *(layers.Dense(2, name=name) for name in names)])
+
+    saved, longer, renamed = stack("body", "head"), stack("new", "body", "head"), stack("first", "second")
+    tk.save(path, saved)
+    for fill, model in [(tk.restore, stack("head", "body")), (tk.warm_start, longer)]:
+        with pytest.raises(tk.MismatchError, match=r"'layers/0': the layer 'body' is stored here"):
+            fill(path, model)
+    tk.restore(path, renamed)
+    assert_same(renamed.get_weights(), saved.get_weights())
+    with tk.open(path) as source:
+        tk.warm_start(source.rename("/1/", "/2/").rename("/0/", "/1/"), longer)
+    assert_same(longer.get_weights()[2:], saved.get_weights())
+    tk.warm_start(path, scramble(longer), assignment_map={"layers/0/": "layers/1/", "layers/1/": "layers/2/"})
+    assert_same(longer.get_weights()[2:], saved.get_weights())
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize("writer", ["tensorkeep", "tensorflow"])
+def test_an_optimizer_is_built_on_the_variables_of_a_tf_module(path, writer):
+    import tensorflow as tf
+
+    def make():
+        net = tf.Module()
+        net.a, net.b, net.frozen = (tf.Variable([1.0, 2]) for _ in range(3))
+        return tf.train.Checkpoint(net=net, optimizer=optimizers.Adam())
+
+    def train(root):
+        root.optimizer.apply_gradients([(root.net.b * 2, root.net.b), (-root.net.a, root.net.a)])
+        return [each.numpy() for each in (*root.net.variables, *root.optimizer.variables)]
+
+    first, second = make(), make()
+    train(first)
+    first.write(str(path)) if writer == "tensorflow" else tk.save(path, first)
+    tk.restore(path, second)
+    assert_same(train(second), train(first))
+
+
+def test_a_run_that_has_stopped_early_stays_stopped(path):
+    def run(patience):
+        model = network(seed=1, run_eagerly=True)
+        stopping = keras.callbacks.EarlyStopping(
+            "loss", min_delta=100, patience=patience, restore_best_weights=True
+        )
+        with tk.CheckpointManager(path) as manager:
+            return fit(model, KerasCallback(manager), stopping, epochs=9).epoch, model.get_weights()
+
+    epochs, best = run(patience=1)
+    assert epochs == [0, 1]
+    assert_same(run(patience=1), ([], best))
+    assert run(patience=2)[0] == [2]
+
+
+def test_averaged_weights_that_were_swapped_in_are_swapped_out_again(path):
+    def run():
+        model = network(seed=1, optimizer=optimizers.SGD(0.1, use_ema=True), run_eagerly=True)
+        with tk.CheckpointManager(path) as manager:
+            fit(model, KerasCallback(manager), keras.callbacks.SwapEMAWeights(swap_on_epoch=True), epochs=2)
+        return model.get_weights(), manager.path(2 * BATCHES)
+
+    unbroken, last = run()
+    shutil.rmtree(last)
+    assert_same(run()[0], unbroken)
 
 
 def test_a_stateful_rnn_keeps_its_states_which_a_keras_file_lacks(path, tmp_path):
@@ -843,7 +964,8 @@ def test_an_export_comes_back(name, tmp_path):
     first, second = ({"model": network(optimizer=None), "optimizer": optimizers.Adam()} for _ in range(2))
     first["optimizer"].build(first["model"].trainable_variables)
     scramble(*first.values())
-    tk.save(tmp_path / name, first, format=None if "." in name else name)
+    with pytest.warns(match="tf.train.Checkpoint will not") if name == "tensorflow" else nullcontext():
+        tk.save(tmp_path / name, first, format=None if "." in name else name)
     tk.restore(tmp_path / name, second)
     assert_same(values(*second.values()), values(*first.values()))
 

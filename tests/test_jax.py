@@ -573,3 +573,12 @@ def test_jax_alone_imports_no_library_of_layers(path):
         print(*{"flax", "optax", "equinox", "torch"} & set(sys.modules))
     """
     assert run_python(code, path).stdout.split() == []
+
+
+def test_a_scalar_type_is_a_plain_value(path):
+    tk.save(path, {"dtypes": [jnp.bfloat16, jnp.bool_], "one": jnp.int4})
+    state = {"dtypes": [], "one": jnp.float32}
+    tk.restore(path, state)
+    assert list(map(id, [*state["dtypes"], state["one"]])) == list(
+        map(id, [jnp.bfloat16, jnp.bool_, jnp.int4])
+    )

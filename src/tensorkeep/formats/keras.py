@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from tensorkeep.errors import UnsupportedError, first_few
 from tensorkeep.formats.kit import limits
@@ -13,6 +16,8 @@ from tensorkeep.formats.kit.archive import Archive
 from tensorkeep.formats.kit.blobs import Blob, Crc
 from tensorkeep.formats.kit.files import Damage, File, Files
 from tensorkeep.formats.kit.location import Location
+from tensorkeep.formats.kit.tensors import BlobTensor
+from tensorkeep.source.entry import Spec
 from tensorkeep.source.source import Source
 from tensorkeep.source.tree import Branch
 from tensorkeep.storage import FileReader
@@ -24,6 +29,7 @@ FORMAT = "keras"
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _WEIGHTS, _PICKLED_WEIGHTS = "model.weights.h5", "model.weights.npz"
+_ASSETS = "assets"
 _DESCRIPTIONS = ("config.json", "metadata.json")
 _PICKLED = "its weights are pickles in model.weights.npz. Save it again with Keras's default weights format"
 
@@ -154,10 +160,30 @@ def _archive(files: Files, at: Location) -> _Contents:
     if member.is_compressed:  # listing it would inflate nearly all of it anyway
         weights.check_all()
     root, _ = weights.contents()
+    _add_assets(files, root, members)
     files.unchecked = None
     files.further_checks.append(weights.check_all)
     files.further_checks += [partial(other.read, 0, 0) for other in members.values()]
     return root, _descriptions({name: members[name] for name in _DESCRIPTIONS if name in members})
+
+
+def _add_assets(files: Files, root: Branch, members: Mapping[str, Blob]) -> None:
+    """Each as bytes, beside the weights of the layer that wrote it: `layers/lookup/assets/vocabulary.txt`."""
+    added: dict[Branch, Branch] = {}
+    for name, member in members.items():
+        folder, *steps = name.split("/")
+        if folder != _ASSETS or not steps:
+            continue
+        owner = root
+        while len(steps) > 1 and isinstance(inner := owner.children.get(steps[0]), Branch):
+            owner, steps = inner, steps[1:]
+        if owner not in added and _ASSETS not in owner.children:
+            added[owner] = Branch("dict", {})
+        if owner in added:
+            spec = Spec(np.dtype(np.uint8), (member.size,))
+            added[owner].children["/".join(steps)] = BlobTensor(files, spec, member)
+    for owner, assets in added.items():
+        owner.children[_ASSETS] = assets
 
 
 def _descriptions(blobs: dict[str, Blob]) -> dict[str, str]:

@@ -66,7 +66,9 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 f"Step {self._step} was saved after batch {progress.batch} of an epoch, which now has "
                 f"{length}. Use the same data and batch size."
             )
-        model._initial_epoch = progress.epoch or None
+        model._initial_epoch = (
+            self.params["epochs"] if progress.has_stopped_early() else progress.epoch or None
+        )
         if self._step:
             progress.go_on()
         # From now on it runs last, so that it saves what the others have changed, such as the learning rate.

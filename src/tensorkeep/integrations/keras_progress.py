@@ -11,13 +11,18 @@ import keras
 
 from tensorkeep.errors import warn
 from tensorkeep.run.random_state import RandomState
+from tensorkeep.state.stateful import STATE_DICT
 
 _WATCHERS = (
     keras.callbacks.EarlyStopping,
     keras.callbacks.ReduceLROnPlateau,
     keras.callbacks.ModelCheckpoint,
+    keras.callbacks.SwapEMAWeights,
 )
-_MEMORY = ("best", "best_epoch", "best_weights", "wait", "cooldown_counter")
+_MEMORY = (
+    *("best", "best_epoch", "best_weights", "wait", "stopped_epoch", "cooldown_counter"),
+    "_ema_weights_in_model",
+)
 
 
 class EpochStart(RandomState):
@@ -39,8 +44,14 @@ class EpochStart(RandomState):
         self._noted = state
 
 
+def _regroup(_: Any, own: Any, first: Any, rank: int, new_ranks: str) -> tuple[Any, None]:
+    return own or first, None
+
+
 class Progress:
     """`epoch` and `batch` count those that are done. `batches` is the iterator of `fit`."""
+
+    _tensorkeep_recipe = STATE_DICT._replace(regroup=_regroup)  # each rank has its own running metrics
 
     def __init__(self, model: Any, batches: Any, callbacks: list[Any]) -> None:
         self.epoch = self.batch = 0
@@ -74,6 +85,14 @@ class Progress:
         """They forget everything when training begins, so this comes after that."""
         for name in self._memories.keys() & self._watchers.keys():
             vars(self._watchers[name]).update(self._memories[name])
+
+    def has_stopped_early(self) -> bool:
+        """Unless the `EarlyStopping` that ended the run has since been removed, or given more patience."""
+        return any(
+            memory.get("stopped_epoch", 0) == self.epoch - 1 > 0 and memory["wait"] >= watcher.patience
+            for name, memory in self._memories.items()
+            if (watcher := self._watchers.get(name))
+        )
 
     def begin(self, epoch: int) -> None:
         self.epoch = epoch
@@ -117,10 +136,10 @@ class Progress:
 
 
 def _named_watchers(callbacks: list[Any]) -> Iterator[tuple[str, Any]]:
-    """Keras's callbacks that remember how a metric has gone."""
+    """Keras's callbacks that remember how a metric has gone, or which weights are in the model."""
     counts: Counter[str] = Counter()
     for callback in callbacks:
         if isinstance(callback, _WATCHERS):
-            name = f"{type(callback).__name__}:{callback.monitor}"
+            name = f"{type(callback).__name__}:{getattr(callback, 'monitor', '')}"
             yield f"{name}:{counts[name]}", callback
             counts[name] += 1

@@ -213,6 +213,12 @@ def of_keras(path):
     tk.save(path, state)
 
 
+def named_layer(path):
+    import keras
+
+    tk.save(path, keras.layers.ReLU(name="gate"))
+
+
 def of_tensorflow(path):
     import tensorflow as tf
 
@@ -276,6 +282,7 @@ if __name__ == "__main__":
         of_torch,
         of_jax,
         of_keras,
+        named_layer,
         of_tensorflow,
         of_lightning,
         global_generators,

@@ -15,6 +15,7 @@ from tensorkeep.source.entry import Entry, Tensor
 from tensorkeep.source.tree import Branch, Node, Tree, join, root_key
 
 _COUNTER = b"save_counter"
+_KERAS_GRAPHS = ("keras:Sequential", "keras:Functional")
 
 
 class GraphWriter:
@@ -71,6 +72,11 @@ class GraphWriter:
         if saver := notes.get("saver"):
             message.saver.name, message.saver.object_name = (
                 _utf8(saver[at], key) for at in ("name", "object")
+            )
+        if branch.notes.get("class") in _KERAS_GRAPHS:
+            warn(
+                f"{key or 'The state'!r} is a Keras 3 model, whose layers TensorFlow knows by other names. "
+                "tensorkeep restores this export, but tf.train.Checkpoint will not."
             )
         start = f"{self._paths[branch]}/" if depth else ""
         taken = set()

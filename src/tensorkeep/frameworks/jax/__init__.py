@@ -7,9 +7,12 @@ import jax
 
 from tensorkeep.frameworks.jax import arrays, boxes, nnx, pytrees, teams
 from tensorkeep.source.entry import Spec
+from tensorkeep.source.values import Symbol
 from tensorkeep.state.adapter import Adapter, Describe
 from tensorkeep.state.places import TensorPlace
 from tensorkeep.team import Team
+
+_SCALAR_TYPE = "jax.numpy:dtype"
 
 
 class JaxAdapter(Adapter):
@@ -32,6 +35,15 @@ class JaxAdapter(Adapter):
         if _is_a(cls, "flax.core.meta", "AxisMetadata"):
             return boxes.describe_annotated
         return pytrees.describe_module if _is_a(cls, "equinox", "Module") else pytrees.describe_node
+
+    def symbol(self, value: Any) -> Symbol | None:
+        if isinstance(value, type(jax.numpy.float32)):
+            return Symbol(_SCALAR_TYPE, value.__name__, value.__name__)
+        return None
+
+    def revive(self, symbol: Symbol) -> Any:
+        found = vars(jax.numpy).get(symbol.name) if symbol.class_name == _SCALAR_TYPE else None
+        return found if isinstance(found, type(jax.numpy.float32)) else None
 
     def new_tensor(self, spec: Spec, near: Any = None, on_host: bool = False) -> TensorPlace | None:
         return arrays.new_array(spec, near)

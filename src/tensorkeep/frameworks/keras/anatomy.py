@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 from keras.src.models.functional import Functional
+from keras.src.utils.naming import to_snake_case
 
 from tensorkeep.source.values import SCALARS
 from tensorkeep.state.places import CannotStore
@@ -40,6 +41,15 @@ def is_internal(name: str) -> bool:
 
 def is_own(value: Any) -> bool:
     return isinstance(value, _OWN_TYPES)
+
+
+def is_graph(owner: Any) -> bool:
+    """Whether its layers are known by their positions."""
+    return isinstance(owner, keras.Sequential | Functional)
+
+
+def is_named_by_user(layer: Any) -> bool:
+    return not re.fullmatch(rf"{re.escape(to_snake_case(type(layer).__name__))}(_\d+)?", layer.name)
 
 
 def is_backend_state(value: Any) -> bool:
@@ -92,7 +102,7 @@ def leaves_of(value: Any, is_state: Callable[[Any], bool]) -> Iterator[Any]:
 def named_parts(owner: Any, is_state: Callable[[Any], bool]) -> dict[str, Any]:
     """The attributes that hold state, without leading underscores: a Dense layer's `_kernel` is `kernel`."""
     parts: dict[str, Any] = {}
-    if isinstance(owner, keras.Sequential | Functional):
+    if is_graph(owner):
         parts["layers"] = owner.layers
     attributes = attributes_of(owner)
     for name in sorted(attributes, key=lambda name: (name == "optimizer", name.startswith("_"), name)):

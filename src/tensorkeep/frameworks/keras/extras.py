@@ -45,6 +45,25 @@ class _Vocabulary(Extra):
             self.layer.set_vocabulary(state["vocabulary"], state.get("idf_weights"))
 
 
+def vocabulary_in(file: bytes, idf_weights: Any, layer: Any) -> dict[str, Any] | None:
+    """The state of a `_Vocabulary`, from Keras's file of lines. `None` unless it is one for this layer."""
+    try:
+        tokens: list[Any] = file.decode().split("\n")
+        tokens = list(map(int, tokens)) if isinstance(layer, keras.layers.IntegerLookup) else tokens
+    except ValueError:
+        return None
+    first = layer._token_start_index()
+    words = tokens[first:]
+    # A token with a line break has become several. That shows where they are empty or come twice.
+    if layer.input_vocabulary is not None or not words or "" in words or len(set(words)) < len(words):
+        return None
+    if layer.output_mode != "tf_idf":
+        return {"vocabulary": tokens}
+    if idf_weights is None or len(idf_weights) < len(tokens):
+        return None
+    return {"vocabulary": tokens, "idf_weights": idf_weights[: len(tokens)].tolist()}
+
+
 class _Bins(Extra):
     def is_empty(self) -> bool:
         return self.layer.bin_boundaries is None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,18 +20,19 @@ from keras.src.utils.naming import to_snake_case
 
 from tensorkeep.errors import first_few
 from tensorkeep.frameworks.keras import anatomy, extras, variables
-from tensorkeep.source.entry import Tensor
+from tensorkeep.source.entry import Tensor, Value
 from tensorkeep.source.tree import Branch, Node, children_of, edges, join
 from tensorkeep.state.claims import Terms, on_host
 from tensorkeep.state.places import Place
 from tensorkeep.state.plan import Part
-from tensorkeep.state.stateful import Order
+from tensorkeep.state.stateful import STATE_DICT, Order
 
 if TYPE_CHECKING:
     from tensorkeep.state.build import Builder
     from tensorkeep.state.plan import Plan
 
-_VARS = "vars"
+_VARS, _ASSETS = "vars", "assets"
+_WITH_VOCABULARY = (*extras.LOOKUPS, keras.layers.TextVectorization)
 
 
 def match(place: Any, stored: Node, key: str, plan: Plan) -> bool:
@@ -207,6 +208,7 @@ class _KerasFile(_Finder):
         if isinstance(live, KerasSaveable):
             if place is not None and isinstance(live, keras.Layer | keras.Optimizer):
                 self._follow_own(live, children.get(_VARS) or Branch("dict", {}), key, place)
+                self._follow_assets(live, children, place)
             parts: Any = _walk_saveable(live)
         else:
             parts = _named_by_class(live)
@@ -218,10 +220,10 @@ class _KerasFile(_Finder):
         given = children_of(stored)
         if isinstance(owner, keras.Optimizer):
             own = {str(position): variable for position, variable in enumerate(owner.variables)}
+        elif isinstance(owner, _WITH_VOCABULARY):
+            return self._plan.used.update(given.values())  # weights that go with the vocabulary
         elif given and not owner.built:
             return self._plan.not_ready(key, unbuilt(owner))
-        elif isinstance(owner, (*extras.LOOKUPS, keras.layers.TextVectorization)):
-            return self._plan.used.update(given.values())  # weights that are of no use without the vocabulary
         else:
             own = extras.own_store(owner)
         if isinstance(owner, keras.Optimizer) and not owner.built and len(given) > len(own):
@@ -238,6 +240,21 @@ class _KerasFile(_Finder):
         else:
             self._hand_over(owner, own, stored, key, place)
         return None
+
+    def _follow_assets(self, owner: Any, children: Mapping[Any, Node], place: Any) -> None:
+        """Offers the files that a layer has written as if our own format had stored them."""
+        files = children_of(children.get(_ASSETS))
+        files = {name: file for name, file in files.items() if isinstance(file, Tensor)}
+        if isinstance(owner, _WITH_VOCABULARY):  # a TextVectorization has a copy of its lookup's
+            self._plan.used.update(files.values())
+        if isinstance(owner, extras.LOOKUPS) and (file := files.get("vocabulary.txt")):
+            weights = children_of(children.get(_VARS)).get("idf_weights")
+            idf_weights = weights.read() if isinstance(weights, Tensor) else None
+            if state := extras.vocabulary_in(file.read().tobytes(), idf_weights, owner):
+                parts = {name: Value(part) for name, part in state.items()}
+                self._found[place.children["adapted"]] = [Branch("dict", parts, {"role": STATE_DICT.role})]
+        elif files and isinstance(getattr(own := place.children.get(_ASSETS), "target", None), extras.Extra):
+            self._found[own] = [Branch("dict", files, {"role": STATE_DICT.role})]
 
     def _hand_over(self, layer: Any, own: dict[str, Any], stored: Node, key: str, place: Any) -> None:
         """For a layer that stores something else than its variables, as with LoRA: it loads that itself."""

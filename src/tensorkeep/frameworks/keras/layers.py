@@ -9,7 +9,7 @@ import keras
 
 from tensorkeep.frameworks.keras import anatomy, extras, foreign
 from tensorkeep.frameworks.keras.owners import Owner
-from tensorkeep.source.tree import Branch, Node, edges, join
+from tensorkeep.source.tree import Branch, Node, children_of, edges, join
 from tensorkeep.state.holders import holder_within, hosts_trackables
 from tensorkeep.state.places import CannotStore, Place
 from tensorkeep.state.stateful import Order
@@ -23,7 +23,7 @@ _NESTING = "how many Keras layers the walk is inside"
 
 
 class LayerPlace(Owner):
-    __slots__ = ("_extras", "_guests", "_is_hollow")
+    __slots__ = ("_extras", "_guests", "_is_hollow", "_names_beside")
 
     def __init__(self, layer: Any, walk: Walk, *, is_outermost: bool) -> None:
         super().__init__(layer, "module", walk)
@@ -33,6 +33,9 @@ class LayerPlace(Owner):
         )
         self._extras: dict[str, Any] = {}
         self._guests: Place | None = None
+        self._names_beside: set[str] = set()  # of the other layers of its sequential or functional model
+        if anatomy.is_named_by_user(layer):
+            self.notes["name"] = layer.name
 
     def is_state(self, value: Any, walk: Walk) -> bool:
         if isinstance(self.target, extras.LOOKUPS):  # whose tables and counters only serve adapt()
@@ -48,6 +51,11 @@ class LayerPlace(Owner):
             anatomy.add_the_rest(parts, layer)
         self._extras = extras.extras_of(layer)
         self.adopt_parts(parts, key, walk)
+        if anatomy.is_graph(layer):
+            names = {each.name for each in layer.layers}
+            for place in children_of(self.children["layers"]).values():
+                if isinstance(place, LayerPlace):
+                    place._names_beside = names
         for name, extra in self._extras.items():
             self.add(name, walk.visit(extra, join(key, name)))
         taken = set(map(id, parts.values()))
@@ -65,18 +73,25 @@ class LayerPlace(Owner):
     def match(self, stored: Node, key: str, plan: Plan) -> None:
         if self._is_hollow:
             plan.not_ready(key, foreign.unbuilt(self.target))
+        theirs, ours = stored.notes.get("name") if isinstance(stored, Branch) else None, self.target.name
+        if theirs != ours and theirs in self._names_beside and foreign.count_tensors(stored):
+            return plan.mismatch(
+                key,
+                f"the layer {theirs!r} is stored here, but the model has {ours!r} here and {theirs!r} at "
+                "another position. Give the layers their old order, or rename the stored keys",
+            )
         if plan.is_warm and isinstance(self.target, keras.Model):
             # Or a fine-tune would take the other run's learning rate, though nobody asked for its optimizer.
             self.children.pop("optimizer", None)
         if foreign.match(self, stored, key, plan):
-            return
+            return None
         if not self.target.built:
             known = {join("", name) for name in self.children}
             for name, node in plan.offered(self, stored, key).items():
                 if foreign.first_step(name) not in known and foreign.count_tensors(node):
                     plan.not_ready(key, foreign.unbuilt(self.target))
                     break
-        super().match(stored, key, plan)
+        return super().match(stored, key, plan)
 
     def stands_for(self, stored: Node) -> bool:
         return isinstance(stored, Branch) and stored.notes.get("role") == "module"

@@ -153,6 +153,12 @@ class OptimizerPlace(Owner):
                 plan.not_ready(key, foreign.unbuilt(model))
                 return []
         located = [(*_locate(each, walk), each) for each in list(self._variables)]
+        own = {place for _, place, _ in located}
+        located += [  # as in a tf.Module
+            (name, place, each)
+            for each, name, place in walk.tensors()
+            if place not in own and anatomy.is_backend_state(each)
+        ]
         by_key = {name: variable for name, _, variable in located if name}
         names = stored.notes.get("variables") if isinstance(stored, Branch) else None
         if names:
