@@ -164,6 +164,8 @@ def test_sizes_are_checked_against_the_file_before_allocating(saved):
     rewrite_manifest(saved, lambda manifest: manifest["specs"][0].update(shape=[2**50]))
     with pytest.raises(tk.CorruptError, match="wrong size"):
         tk.load(saved)
+    with pytest.raises(tk.CorruptError, match="wrong size"):
+        tk.open(saved)["first"][1:]
 
     def agree(index):
         index["files"][0]["sizes"][0] = 2**37

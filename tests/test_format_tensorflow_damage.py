@@ -190,6 +190,13 @@ def test_an_impossible_record_allocates_nothing(prefix, array, changes):
         tk.load(prefix)
 
 
+def test_a_slice_of_a_tensor_that_its_file_lacks_allocates_nothing(prefix):
+    changes = {"shape": dtypes.encode_shape((2**50,)), "size": 2**52}
+    made.write_bundle(prefix, {"w": np.float32([1])}, changes=changes)
+    with pytest.raises(tk.CorruptError, match="cut short"):
+        tk.open(prefix)["w"][1:]
+
+
 def test_a_v1_shape_must_fit_in_its_file(prefix):
     made.write_legacy(prefix, {"w": np.float32([1])}, shape=(2**40,))
     with pytest.raises(tk.CorruptError, match="more values than"):

@@ -20,6 +20,8 @@ CHUNK_BYTES = 1 << 20
 WINDOW_CHUNKS = 4
 """How much of a tensor a thread copies at once where its memory cannot be used as it is."""
 
+_UNCHECKED_BYTES = 256 << 20
+
 
 class Entry:
     """One stored value. For a plain value, `shape` and `dtype` are `None`."""
@@ -184,7 +186,13 @@ class Tensor(Entry):
     def __getitem__(self, index: Any) -> Any:
         if self.dtype == STRING or not self.spec.nbytes:
             return self.read()[index]
-        return read_selection(self._read_chunk, self.spec.chunk_bytes, self.dtype, self.shape, index)
+        return read_selection(self._read_chunk, self.spec.chunk_bytes, self._allocate, self.shape, index)
+
+    def _allocate(self, shape: list[int]) -> Array:
+        """A shape is only a claim. A small slice, though, should look at no file that it does not need."""
+        if math.prod(shape) * self.dtype.itemsize > _UNCHECKED_BYTES:
+            self.store.check([self])
+        return np.empty(shape, self.dtype)
 
     def _read_chunk(self, number: int) -> bytes:
         start = number * self.spec.chunk_bytes

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkeep.source.dtypes import Array, DType
+from tensorkeep.source.dtypes import Array
 
 
 class Region(NamedTuple):
@@ -101,11 +101,16 @@ def paired_views(tensor: Any, flat: Any, start: int) -> Iterator[tuple[Any, Any]
 
 
 def read_selection(
-    read_chunk: Callable[[int], bytes], chunk_bytes: int, dtype: DType, shape: tuple[int, ...], index: Any
+    read_chunk: Callable[[int], bytes],
+    chunk_bytes: int,
+    allocate: Callable[[list[int]], Array],
+    shape: tuple[int, ...],
+    index: Any,
 ) -> Any:
     """`tensor[index]`, from only the chunks that hold a selected element."""
     ranges, arrangement = _ascending_ranges(shape, index)
-    result = np.empty([len(axis) for axis in ranges], dtype)
+    result = allocate([len(axis) for axis in ranges])
+    dtype = result.dtype
     strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
     chunk = lru_cache(maxsize=1)(read_chunk)  # chunks are asked for in ascending order
 
