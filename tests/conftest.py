@@ -1,4 +1,5 @@
 import os
+import re
 from collections import Counter
 from contextlib import ExitStack
 from functools import cache
@@ -19,6 +20,16 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("long"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
         items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A test file may simply import a framework. Where that is not installed, the file is skipped."""
+    report = yield
+    lacking = r"ModuleNotFoundError: No module named '(torch|torchdata|jax|flax|tensorflow|keras)'"
+    if report.failed and (found := re.search(lacking, report.longreprtext)):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"{found[1]} is not installed")
+    return report
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 from disks import MACHINE
 
 import tensorkeep as tk
@@ -146,6 +147,7 @@ def logged(root):
 
 
 def save_for_lightning(root, version):
+    pytest.importorskip("lightning")
     from tensorkeep.integrations import LightningCheckpointIO
 
     LightningCheckpointIO().save_checkpoint(state_of(version), place(root))

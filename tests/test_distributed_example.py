@@ -13,6 +13,8 @@ from servers import free_port
 
 import tensorkeep as tk
 
+pytest.importorskip("torch")
+
 
 def torchrun(processes, *arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]

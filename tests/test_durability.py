@@ -94,7 +94,7 @@ def resident_bytes():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_each_background_save_holds_its_own_step_and_nothing_piles_up(path, long, record_property):
-    import torch
+    torch = pytest.importorskip("torch")
 
     class Checker:
         def after_save(self, step, folder):

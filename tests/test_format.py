@@ -9,8 +9,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-import safetensors.torch
-import torch
 import xxhash
 from helpers import assert_same, data_files
 
@@ -91,6 +89,7 @@ def test_a_reader_written_from_the_docs_agrees(path, small_files, seed):
 
 
 def test_safetensors_opens_the_data_files(path):
+    torch, for_torch = map(pytest.importorskip, ["torch", "safetensors.torch"])
     known = {
         "odd": torch.ones(3, dtype=torch.uint8),
         "net/w": torch.randn(2, 3).t(),
@@ -107,7 +106,7 @@ def test_safetensors_opens_the_data_files(path):
     }
     tk.save(path, known | others)
     (file,) = data_files(path)
-    opened = safetensors.torch.load_file(file)
+    opened = for_torch.load_file(file)
     assert len(opened) == len(known) + len(others)
     assert_same({name: opened[name] for name in known}, known)
     assert opened["wide"].numpy().tobytes() == others["wide"].tobytes()

@@ -243,6 +243,7 @@ def test_bad_arguments(path):
 
 
 def test_a_forked_child_can_save_and_restore(path):
+    pytest.importorskip("torch")
     run_python(
         """
         import os, signal, sys, torch, tensorkeep as tk

@@ -1,4 +1,5 @@
 import random
+from importlib.util import find_spec
 
 import ml_dtypes
 import numpy as np
@@ -133,7 +134,8 @@ def test_generators_go_on_where_they_were(path, make):
     expected = draws(generator)
     assert draws(other) == expected
     assert draws(tk.load(path)["rng"]) == expected
-    assert draws(tk.load(path, framework="torch")["rng"]) == expected
+    if find_spec("torch"):
+        assert draws(tk.load(path, framework="torch")["rng"]) == expected
 
 
 @pytest.mark.skipif(np.__version__ < "2", reason="older releases cannot set a generator's seed sequence")

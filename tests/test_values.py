@@ -11,10 +11,14 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from helpers import assert_same, run_python
 
 import tensorkeep as tk
+
+try:
+    import torch
+except ImportError:
+    torch = None
 
 Point = namedtuple("Point", "x y")
 Phase = enum.Enum("Phase", "WARMUP MAIN")
@@ -50,10 +54,11 @@ VALUES = [
     *HASHABLE,
     *(float("nan"), NAN_WITH_PAYLOAD, complex(float("inf"), float("nan")), set(), {1, (2, b"3")}, [], {}),
     *(np.uint64(2**64 - 1), np.bool_(True), np.str_("a"), np.bytes_(b""), np.datetime64("2020-02-02")),
-    *(ml_dtypes.bfloat16(1.5), np.dtype(">i2"), torch.bfloat16, torch.device("cuda:1"), torch.Size([2, 3])),
+    *(ml_dtypes.bfloat16(1.5), np.dtype(">i2")),
+    *((torch.bfloat16, torch.device("cuda:1"), torch.Size([2, 3])) if torch else ()),
 ]
 NUMPY_DTYPES = ["?", "i1", "u8", "f2", ">f4", "c16", "U3", "S2", "M8[ms]", ml_dtypes.bfloat16, ml_dtypes.int4]
-TORCH_DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64, torch.float8_e5m2]
+TORCH_DTYPES = ["float32", "bfloat16", "int64", "bool", "complex64", "float8_e5m2"]
 
 
 def random_tree(rng, depth, classes):
@@ -63,8 +68,9 @@ def random_tree(rng, depth, classes):
         numbers = np.random.default_rng(rng.getrandbits(32)).integers(0, 7, shape)
         if choice < 0.08 or 0.3 < choice < 0.5:
             return np.array(numbers).astype(rng.choice(NUMPY_DTYPES)).T
-        if choice < 0.16 or choice > 0.8:
-            return torch.tensor(numbers).to(rng.choice(TORCH_DTYPES)).permute(list(range(len(shape)))[::-1])
+        if torch and (choice < 0.16 or choice > 0.8):
+            dtype = getattr(torch, rng.choice(TORCH_DTYPES))
+            return torch.tensor(numbers).to(dtype).permute(list(range(len(shape)))[::-1])
         return rng.choice(
             VALUES + ([Phase.MAIN, Access.READ | Access.WRITE, {Phase.MAIN}] if classes else [])
         )
