@@ -97,6 +97,7 @@ def test_an_upload_outlasts_a_fault(s3, proxy, fault, stage):
 @pytest.mark.parametrize("fault", ["403", "503"])
 @pytest.mark.parametrize("stage", ["partNumber=1", "partNumber=2", "?uploadId="])
 def test_a_failed_upload_is_aborted(s3, proxy, stage, fault):
+    pytest.importorskip("obstore", minversion="0.12")
     tk.save(s3.url, state_of(1))
     before = s3.keys()
     proxy.spoil = lambda request: fault if stage in request.path and request.method != "DELETE" else None
