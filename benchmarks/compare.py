@@ -20,8 +20,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
 
+from chart import chart
+
 OURS = "tensorkeep"
 PEERS = ["safetensors", "torch.save", "DCP"]
+TITLES = {
+    "minilm": "MiniLM-L6 with Adam, 270 MB",
+    "many": "20,000 tensors of 4 KB",
+    "one": "One tensor of 256 MiB",
+}
 
 
 def serve(pipe: Connection, name: str, workload: str, folder: Path) -> None:
@@ -127,6 +134,8 @@ def measure_blocking(workload: str, options: argparse.Namespace) -> None:
                 raise SystemExit(f"{name} restored wrong values.")
     for figure, seconds in field.seconds.items():
         report(f"{workload}: {figure}", seconds, {"the fastest peer": PEERS, "plain": ["plain"]})
+    if options.chart:
+        options.chart.write_text(chart(TITLES[workload], field.seconds, [OURS, *PEERS]))
     extra = field.megabytes
     print(f"{workload}: extra memory: save {extra['save']:.0f} MB, restore {extra['restore']:.0f} MB")
 
@@ -202,10 +211,11 @@ def report(figure: str, seconds: dict[str, list[float]], rivals: dict[str, list[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["blocking", "background", "slowdown", "import"])
-    parser.add_argument("workload", nargs="?", default="minilm", choices=["minilm", "many", "one"])
+    parser.add_argument("workload", nargs="?", default="minilm", choices=TITLES)
     parser.add_argument("--folder", default=".", help="a folder on the disk to measure")
     parser.add_argument("--saves", type=int, default=3, help="rounds of saves; each writes up to 1.4 GB")
     parser.add_argument("--restores", type=int, default=11, help="rounds of restores")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the blocking figures into")
     options = parser.parse_args()
     if options.part == "slowdown" and options.workload != "minilm":
         parser.error("only minilm can be trained")
