@@ -116,7 +116,7 @@ def test_to_a_mount_that_cannot_rename(copy, monkeypatch):
 
 
 class Board(dict):
-    put = dict.__setitem__
+    put, has = dict.__setitem__, dict.__contains__
 
     def remove(self, key):
         self.pop(key, None)
