@@ -186,9 +186,9 @@ class Tensor(Entry):
     def __getitem__(self, index: Any) -> Any:
         if self.dtype == STRING or not self.spec.nbytes:
             return self.read()[index]
-        return read_selection(self._read_chunk, self.spec.chunk_bytes, self._allocate, self.shape, index)
+        return read_selection(self._read_chunk, self.spec.chunk_bytes, self._new_slice, self.shape, index)
 
-    def _allocate(self, shape: list[int]) -> Array:
+    def _new_slice(self, shape: list[int]) -> Array:
         """A shape is only a claim. A small slice, though, should look at no file that it does not need."""
         if math.prod(shape) * self.dtype.itemsize > _UNCHECKED_BYTES:
             self.store.check([self])
