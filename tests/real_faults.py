@@ -69,7 +69,7 @@ def mounted(image):
         subprocess.run(["umount", point], check=True)
 
 
-def ext4(folder, name):
+def ext4(folder, name, dropped=None):
     """A copy of a mounted image holds only what its disk has been sent. Returns the number of cuts."""
     steps, reached = ORDEALS[name]
     image, lock, cuts = folder / "disk", threading.Lock(), []
@@ -80,9 +80,9 @@ def ext4(folder, name):
         cuts.append((folder / f"cut-{len(cuts)}", promised))
         subprocess.run(["cp", "--sparse=always", image, cuts[-1][0]], check=True)
 
-    def call(_, real, *arguments, **options):
+    def call(name, real, *arguments, **options):
         with lock:
-            result = real(*arguments, **options)
+            result = None if name == dropped else real(*arguments, **options)
             cut()
             return result
 
@@ -97,10 +97,10 @@ def ext4(folder, name):
                 cut()
     for copy, promised in cuts:
         with mounted(shutil.move(copy, image)) as root:
-            assert reached(root) >= promised, copy
+            assert reached(root) >= promised, f"{copy} has lost a save"
     return len(cuts)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print(json.dumps({"kills": kills, "ext4": ext4}[sys.argv[1]](Path(sys.argv[2]), sys.argv[3])))
+    print(json.dumps({"kills": kills, "ext4": ext4}[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])))

@@ -165,11 +165,21 @@ def test_kills_at_random_moments(tmp_path, long, record_property):
         record_property(f"kills that left the {outcome} checkpoint", count)
 
 
+def on_ext4(scratch, *arguments):
+    if os.geteuid() or not shutil.which("mkfs.ext4") or not os.path.exists("/dev/loop-control"):
+        pytest.skip("needs root, mkfs.ext4 and loop devices")
+    return real_trial("ext4", scratch, *arguments, before=["unshare", "--mount"])
+
+
 @pytest.mark.long
 @every_ordeal
 def test_a_power_cut_on_ext4(scratch, name, record_property):
-    if os.geteuid() or not shutil.which("mkfs.ext4") or not os.path.exists("/dev/loop-control"):
-        pytest.skip("needs root, mkfs.ext4 and loop devices")
-    cuts = real_trial("ext4", scratch, name, before=["unshare", "--mount"])
+    cuts = on_ext4(scratch, name)
     assert cuts > 5
     record_property("power cuts on ext4", cuts)
+
+
+@pytest.mark.long
+def test_without_syncs_ext4_loses_a_save(scratch):
+    with pytest.raises(AssertionError, match="has lost a save"):
+        on_ext4(scratch, "overwrite", "fsync")
