@@ -582,3 +582,17 @@ def test_a_scalar_type_is_a_plain_value(path):
     assert list(map(id, [*state["dtypes"], state["one"]])) == list(
         map(id, [jnp.bfloat16, jnp.bool_, jnp.int4])
     )
+
+
+@pytest.mark.parametrize("base", [dict, list])
+def test_a_registered_container_keeps_children_that_are_not_its_items(path, base):
+    class Scaled(base):
+        def __init__(self, scale, item):
+            super().__init__({0: item} if base is dict else [item])
+            self.scale = scale
+
+    jax.tree_util.register_pytree_node(Scaled, lambda x: ((x.scale, x[0]), None), lambda _, x: Scaled(*x))
+    tk.save(path, {"x": Scaled(jnp.full(2, 3.0), jnp.full(2, 4.0))})
+    state = {"x": Scaled(jnp.zeros(2), jnp.zeros(2))}
+    tk.restore(path, state)
+    assert (state["x"].scale.tolist(), state["x"][0].tolist()) == ([3, 3], [4, 4])

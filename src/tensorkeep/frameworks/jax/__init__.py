@@ -30,6 +30,8 @@ class JaxAdapter(Adapter):
             return boxes.HIJAX_VARIABLE.describe
         if _is_a(cls, "flax.nnx", "Pytree"):
             return nnx.describe_object
+        if pytrees.is_custom_container(cls):
+            return pytrees.describe_container
         if not pytrees.is_custom_node(cls):
             return None
         if _is_a(cls, "flax.core.meta", "AxisMetadata"):

@@ -21,7 +21,7 @@ from tensorkeep.source.entry import Value
 from tensorkeep.source.tree import Branch, Node, join
 from tensorkeep.source.values import SCALARS
 from tensorkeep.state.attributes import items_of, warn_of_hidden_state
-from tensorkeep.state.containers import Group
+from tensorkeep.state.containers import Group, describe_mapping, describe_sequence
 from tensorkeep.state.places import CannotStore, Place, ValuePlace
 
 if TYPE_CHECKING:
@@ -44,6 +44,13 @@ def is_custom_node(cls: type) -> bool:
         return False
     has_own_way = hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
     return jax.tree_util.is_tree_node(cls) and not has_own_way
+
+
+def is_custom_container(cls: type) -> bool:
+    """Keras registers its tracked lists and dicts, which have nothing but their items."""
+    is_known = cls.__module__.partition(".")[0] in ("builtins", "collections", "keras")
+    is_container = issubclass(cls, dict | list) and not hasattr(cls, "load_state_dict")
+    return is_container and not is_known and jax.tree_util.is_tree_node(cls)
 
 
 def flatten(node: Any) -> tuple[dict[Any, Any], Any]:
@@ -168,6 +175,14 @@ def describe_node(node: Any, key: str, walk: Walk, *, is_layer: bool = False) ->
         for child in place.places.values():
             child.protect()
     return place
+
+
+def describe_container(container: Any, key: str, walk: Walk) -> Place:
+    """As any dict or list, unless it is registered with children that are not among its items."""
+    items = set(map(id, items_of(container) or ()))
+    if not items.issuperset(map(id, flatten(container)[0].values())):
+        return describe_node(container, key, walk)
+    return (describe_mapping if isinstance(container, dict) else describe_sequence)(container, key, walk)
 
 
 def describe_module(module: Any, key: str, walk: Walk) -> Place:
