@@ -9,12 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from tensorkeep.frameworks.tensorflow.objects import (
-    describe_object,
-)
-from tensorkeep.frameworks.tensorflow.optimizers.common import (
-    inner_of,
-)
+from tensorkeep.frameworks.tensorflow.objects import describe_object
+from tensorkeep.frameworks.tensorflow.optimizers.common import inner_of
 from tensorkeep.frameworks.tensorflow.optimizers.listed import ListOptimizer
 from tensorkeep.frameworks.tensorflow.optimizers.slotted import SlotOptimizer
 from tensorkeep.state.places import Place
