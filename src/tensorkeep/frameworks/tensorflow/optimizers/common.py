@@ -6,9 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import UnsupportedError
-from tensorkeep.frameworks.tensorflow.objects import (
-    ObjectPlace,
-)
+from tensorkeep.frameworks.tensorflow.objects import ObjectPlace
 from tensorkeep.frameworks.tensorflow.rehearsal import Rehearsal
 from tensorkeep.source.tree import Branch, Node, Spellings
 from tensorkeep.source.values import class_name

@@ -8,10 +8,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import first_few
-from tensorkeep.frameworks.tensorflow.objects import (
-    MODULES,
-    Trackable,
-)
+from tensorkeep.frameworks.tensorflow.objects import MODULES, Trackable
 from tensorkeep.frameworks.tensorflow.optimizers.common import (
     Optimizer,
     Parameters,

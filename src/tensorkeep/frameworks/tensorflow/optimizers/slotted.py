@@ -7,10 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from tensorkeep.frameworks.tensorflow.objects import (
-    NOTE,
-    Tracker,
-)
+from tensorkeep.frameworks.tensorflow.objects import NOTE, Tracker
 from tensorkeep.frameworks.tensorflow.optimizers.common import (
     Optimizer,
     Parameters,
