@@ -12,6 +12,7 @@ import pytest
 from helpers import assert_same, run_python
 
 import tensorkeep as tk
+from tensorkeep.storage import direct
 from tensorkeep.storage.local import LocalFolder
 
 
@@ -129,3 +130,30 @@ def test_each_background_save_holds_its_own_step_and_nothing_piles_up(path, long
     assert files <= 0
     assert threads <= 1  # that of the last save may still be ending
     record_property(f"bytes gained in {saves} background saves", memory)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs O_DIRECT")
+@pytest.mark.parametrize("disk", ["willing", "refusing", "short"])
+def test_a_background_save_writes_past_the_page_cache(path, monkeypatch, disk):
+    import fcntl
+
+    def writev(file, buffers, real=os.writev):
+        is_direct = fcntl.fcntl(file, fcntl.F_GETFL) & os.O_DIRECT
+        direct_writes.extend([file] if is_direct else [])
+        if is_direct and disk == "refusing":
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(file, [buffers[0][:5000]] if disk == "short" and len(direct_writes) > 1 else buffers)
+
+    device = path.parent.stat().st_dev
+    if not os.path.exists(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}"):
+        pytest.skip("the temporary folder is on no local disk")
+    monkeypatch.setattr(direct, "BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr(os, "writev", writev)
+    rng = np.random.default_rng(0)
+    state = [rng.integers(256, size=size, dtype=np.uint8) for size in (0, 3, 1 << 16, 200_001, 0, 999)]
+    for background in (False, True):
+        direct_writes = []
+        with tk.CheckpointManager(path, background=background) as manager:
+            manager.save(int(background), state)
+        assert bool(direct_writes) == background
+        assert_same(tk.load(path), state)

@@ -97,7 +97,8 @@ class _Recorder(TorchDispatchMode):
 def _undisturbed(model: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for adapter in active_adapters():
-            undo.callback(adapter.set_random_state, adapter.random_state())
+            if (generators := adapter.random_state()) is not None:
+                undo.callback(adapter.set_random_state, generators)
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
             module.training = False

@@ -29,7 +29,7 @@ from tensorkeep.run.resuming import Search, Step
 from tensorkeep.run.signals import Signals
 from tensorkeep.source.source import Source
 from tensorkeep.source.tree import Tree
-from tensorkeep.storage import PathLike, StorageOptions, locate, with_options
+from tensorkeep.storage import PathLike, StorageOptions, locate, sparing_the_cpu, with_options
 from tensorkeep.team import Call
 from tensorkeep.transfer.capture import tree_of, walked
 from tensorkeep.transfer.sharing import agree_on_share
@@ -43,7 +43,7 @@ class _Save:
     time: float
     metrics: dict[str, float]
     started: float
-    stall: float | None = None
+    stall: float | None = None  # how long it held the loop, if it runs in the background
     size: int = 0
 
 
@@ -275,10 +275,11 @@ class CheckpointManager:
     def _write(self, save: _Save, share: Callable[[], Share]) -> None:
         folder = self._folder.child(save.slot.name)
         with save.call as call:
-            if call.rank == 0:
-                self._keeper.write(save.slot, share(), save.time, save.metrics, call)
-            else:
-                write_checkpoint(folder, share(), {}, None, call)
+            with sparing_the_cpu(save.stall is not None and not self._stopping):
+                if call.rank == 0:
+                    self._keeper.write(save.slot, share(), save.time, save.metrics, call)
+                else:
+                    write_checkpoint(folder, share(), {}, None, call)
             duration = time.perf_counter() - save.started
             self._tell("_record_save", save.slot.step, save.size, save.stall or duration, duration)
             self._tell("after_save", save.slot.step, folder.address)

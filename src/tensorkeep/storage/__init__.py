@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from tensorkeep.storage import forks, urls
+from tensorkeep.storage.direct import sparing_the_cpu
 from tensorkeep.storage.folder import CannotReplace, FileReader, FileWriter, Folder
 from tensorkeep.storage.local import LocalFolder
 
@@ -17,6 +18,7 @@ __all__ = [
     "StorageOptions",
     "locate",
     "locate_parent",
+    "sparing_the_cpu",
     "with_options",
 ]
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
 from tensorkeep import progress
-from tensorkeep.storage import hints
+from tensorkeep.storage import direct, hints
 from tensorkeep.storage.folder import CannotReplace, FileReader, FileWriter, Folder
 
 _MOST_BUFFERS = 1024  # IOV_MAX
@@ -159,8 +159,15 @@ class _Writer(FileWriter):
         self._written = self._handed_to_disk = 0
         if size >= _WRITE_BACK_BYTES:
             hints.reserve(self._file.fileno(), size)
+        self._blocks = direct.Blocks() if direct.begin(self._file.fileno(), size) else None
 
     def write(self, buffers: Sequence[memoryview]) -> None:
+        if self._blocks:
+            self._blocks.add(buffers, self._append)
+        else:
+            self._append(buffers)
+
+    def _append(self, buffers: Sequence[memoryview]) -> None:
         size = _move_all(self._write_some, buffers)
         self._written += size
         progress.count("write", size)
@@ -171,11 +178,20 @@ class _Writer(FileWriter):
             self._handed_to_disk = ready
 
     def _write_some(self, buffers: Sequence[memoryview], moved: int) -> int:
-        if hasattr(os, "writev"):
+        if not hasattr(os, "writev"):
+            return os.write(self._file.fileno(), buffers[0])
+        try:
             return os.writev(self._file.fileno(), buffers)
-        return os.write(self._file.fileno(), buffers[0])
+        except OSError as error:
+            if not self._blocks or error.errno != errno.EINVAL:
+                raise
+        direct.end(self._file.fileno())  # this disk takes no direct write of that size or at that offset
+        return os.writev(self._file.fileno(), buffers)
 
     def finish(self) -> None:
+        if self._blocks:
+            direct.end(self._file.fileno())
+            self._append([self._blocks.rest()])
         try:
             _flush(self._file.fileno())
         except OSError as error:
