@@ -152,8 +152,8 @@ def measure_background(workload: str, options: argparse.Namespace) -> None:
 
 
 def measure_slowdown(workload: str, options: argparse.Namespace) -> None:
-    with field_of([OURS, "DCP"], workload, options.folder) as field:
-        for number, name in field.turns(2 * options.saves + 2):
+    with field_of([OURS, "DCP", "disk"], workload, options.folder) as field:
+        for number, name in field.turns(2 * options.saves):
             field.clear(name)
             for method, figure in [("train", "before"), ("train_while_saving", "saving"), ("train", "after")]:
                 field.call(name, method, figure if number else None)
@@ -166,7 +166,7 @@ def measure_slowdown(workload: str, options: argparse.Namespace) -> None:
         lost[name] = list(map(operator.sub, saving, alone))
         slowdown = median(lost[name]) / median(alone)
         print(f"{name}: {1000 * median(alone):.0f} ms of training take {slowdown:.0%} longer")
-    report(f"{workload}: training time lost to a save", lost, {"DCP": ["DCP"]})
+    report(f"{workload}: training time lost to a save", lost, {"DCP": ["DCP"], "the disk alone": ["disk"]})
 
 
 def measure_import() -> None:

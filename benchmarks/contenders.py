@@ -1,6 +1,8 @@
 """Each way to save durably and to restore into tensors that exist."""
 
+import mmap
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -124,6 +126,31 @@ class Copy(Contender):
         pass
 
 
+class Disk(Contender):
+    """What the disk alone costs a training loop: as many bytes, neither copied nor cached nor checked."""
+
+    def __init__(self, state: State, folder: Path) -> None:
+        super().__init__(state, folder)
+        self.block = mmap.mmap(-1, 4 << 20)
+        self.block.write(os.urandom(len(self.block)))
+        self.count = sum(tensor.nbytes for tensor in tensors_of(state).values()) // len(self.block)
+
+    def start(self) -> None:
+        self.thread = threading.Thread(target=self.write)
+        self.thread.start()
+
+    def write(self) -> None:
+        self.folder.mkdir()
+        descriptor = os.open(self.folder / "file", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+        for _ in range(self.count):
+            os.write(descriptor, self.block)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+    def wait(self) -> None:
+        self.thread.join()
+
+
 CONTENDERS = {
     "tensorkeep": Tensorkeep,
     "plain": Plain,
@@ -131,4 +158,5 @@ CONTENDERS = {
     "torch.save": TorchSave,
     "DCP": Dcp,
     "copy": Copy,
+    "disk": Disk,
 }

@@ -11,6 +11,9 @@ from proxy import Proxy
 
 from tensorkeep.state import registry
 
+# The tests run side by side, and threads that spin while they wait for each other would crawl.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the trials of faults at full length")
