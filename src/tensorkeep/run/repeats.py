@@ -32,11 +32,13 @@ class Repeats:
 
 def _telling_arrays(tree: Tree) -> dict[str, Any]:
     """By key, those of which training has to replace at least one."""
-    tensors = {key: entry for entry, key in tree.keys.items() if isinstance(entry, TensorPlace)}
-    # Beside weights that change in place, they may all be constants. Generators have only integers.
-    if any(not each.is_immutable and _can_be_trained(each.dtype) for each in tensors.values()):
-        return {}
-    fixed = {key: each for key, each in tensors.items() if each.is_immutable}
+    fixed: dict[str, TensorPlace] = {}
+    for entry, key in tree.keys.items():
+        if isinstance(entry, TensorPlace) and entry.is_immutable:
+            fixed[key] = entry
+        # Beside weights that change in place, they may all be constants. Generators have only integers.
+        elif isinstance(entry, TensorPlace) and _can_be_trained(entry.dtype):
+            return {}
     telling = [
         key for key, each in fixed.items() if _can_be_trained(each.dtype) or each.nbytes > _MOST_KEY_BYTES
     ]

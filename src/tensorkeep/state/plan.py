@@ -149,6 +149,14 @@ class Plan:
             else children_of(stored)
         )
 
+    def spellings(self, key: str) -> Spellings:
+        """What is stored for a live key. Unlike a stored branch, it also serves flat formats."""
+        return self.stored.spellings(self.renamed.apply(key))
+
+    def is_stored(self, key: str) -> bool:
+        found = self.spellings(key)
+        return bool(found.nodes or found.passing)
+
     def follow(self, key: str, inner: str) -> Node | None:
         """Looks for all that is beneath `key` one step further down, if the checkpoint has that step."""
         stored_key = self.renamed.apply(key)
@@ -292,7 +300,7 @@ class Plan:
                 self._pair(*self._deeper.popleft())
                 continue
             place, key = self._unplaced.popleft()
-            found = self.stored.spellings(self.renamed.apply(key))
+            found = self.spellings(key)
             if not place.closed:
                 self._look_up(place, key, found)
                 continue

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorkeep.source.entry import Buffer, Entry, Tensor
-from tensorkeep.source.tree import Branch, Node, Tree, edges
+from tensorkeep.source.entry import Buffer, Entry, Tensor, Value
+from tensorkeep.source.ranks import replaced
+from tensorkeep.source.tree import Node, Tree
 from tensorkeep.threads import Task, run_tasks, thread_count
 
 _ALIGNMENT = 64
@@ -29,10 +30,9 @@ class Stage:
 
     def copy_tree(self, tree: Tree) -> Callable[[], Tree]:
         """Copies now; the tree of the copies is made later, once."""
-        originals = [
-            (tree.root, self.copy(tree.keys))
-        ]  # let go of at once, so that replaced tensors can be freed
-        return lambda: Tree(_with_copies(*originals.pop()))
+        # Let go of at once, so that replaced tensors can be freed.
+        originals: list[Any] = [(tree.root, self.copy(tree.keys))]
+        return lambda: Tree(replaced(*originals.pop()) or Value(None))
 
     def copy(self, entries: Iterable[Entry]) -> dict[Node, Node]:
         """The copy of each tensor, which is valid until the next call."""
@@ -96,13 +96,3 @@ def _copy_all(pairs: list[tuple[memoryview, memoryview]]) -> None:
 def _copy_window(tensor: Tensor, copy: memoryview, start: int, stop: int) -> None:
     with tensor.reading(start, stop) as data:
         _copy_all([(data, copy[start:stop])])
-
-
-def _with_copies(root: Node, copies: dict[Node, Node]) -> Node:
-    branches: dict[Any, Branch] = {
-        node: Branch(node.kind, {}, node.notes) for _, node in edges(root, "") if isinstance(node, Branch)
-    }
-    copies.update(branches)
-    for original, branch in branches.items():
-        branch.children = {name: copies.get(child, child) for name, child in original.children.items()}
-    return copies.get(root, root)

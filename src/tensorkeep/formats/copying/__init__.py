@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from tensorkeep import formats
 from tensorkeep.errors import UnsupportedError
-from tensorkeep.formats.copying.checkpoint import copy_checkpoint, manifest_of, original_of
+from tensorkeep.formats.copying.checkpoint import copy_checkpoint, original_of
 from tensorkeep.formats.copying.foreign import copy_foreign
 from tensorkeep.formats.copying.outcome import Outcome
 from tensorkeep.formats.copying.run import copy_run
-from tensorkeep.formats.native.manifest import read_manifest
+from tensorkeep.formats.native.manifest import manifest_of, read_manifest
 from tensorkeep.formats.runs.steps import is_step_name
 from tensorkeep.storage import Folder, PathLike, locate
 

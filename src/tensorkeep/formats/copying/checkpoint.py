@@ -16,7 +16,7 @@ from tensorkeep.errors import CorruptError, NotFoundError, first_few, warn
 from tensorkeep.formats.copying.outcome import Outcome
 from tensorkeep.formats.native import names
 from tensorkeep.formats.native.data_reader import DataFile
-from tensorkeep.formats.native.manifest import Manifest, peek_id, read_manifest
+from tensorkeep.formats.native.manifest import Manifest, manifest_of, peek_id, read_manifest
 from tensorkeep.formats.native.reader import Reader, open_checkpoint
 from tensorkeep.formats.native.writer import Commit, write_and_commit
 from tensorkeep.formats.runs import remains
@@ -29,12 +29,6 @@ _WRITTEN_BY_THE_COMMIT = ("checksum", "format", "version", "id", "time", "run")
 
 class Vanished(NotFoundError):
     """The source was replaced or deleted during its copy."""
-
-
-def manifest_of(folder: Folder) -> Manifest | None:
-    with suppress(CorruptError, NotFoundError):
-        return read_manifest(folder)
-    return None
 
 
 def original_of(manifest: Manifest) -> str:

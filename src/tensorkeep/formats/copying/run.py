@@ -9,13 +9,12 @@ from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError, fir
 from tensorkeep.formats.copying.checkpoint import (
     Vanished,
     copy_checkpoint,
-    manifest_of,
     original_of,
     warn_of_rest,
 )
 from tensorkeep.formats.copying.outcome import Outcome
 from tensorkeep.formats.native import names
-from tensorkeep.formats.native.manifest import peek_id
+from tensorkeep.formats.native.manifest import manifest_of, peek_id
 from tensorkeep.formats.runs import leases, metrics
 from tensorkeep.formats.runs.steps import Run, list_run, open_run, position_of, step_folders
 from tensorkeep.storage import Folder

@@ -5,7 +5,7 @@ import re
 from contextlib import closing, suppress
 from typing import Any
 
-from tensorkeep.errors import NotFoundError, UnsupportedError
+from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError
 from tensorkeep.formats.native import names
 from tensorkeep.formats.native.checks import checksum, damaged, parsing, require
 from tensorkeep.storage import Folder
@@ -74,3 +74,11 @@ def _is_flipped_bit(data: bytearray, version: re.Match[bytes]) -> bool:
     """One flipped bit makes 3, 5 or 9 of a 1. That is damage, which a resume can pass over."""
     mended = data[: version.start(1)] + b"%d" % VERSION + data[version.end(1) :]
     return (int(version[1]) ^ VERSION).bit_count() == 1 and is_sealed(mended)
+
+
+def manifest_of(folder: Folder) -> Manifest | None:
+    """`None` if it is absent or damaged."""
+    try:
+        return read_manifest(folder)
+    except (NotFoundError, CorruptError):
+        return None

@@ -11,7 +11,7 @@ from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError, fir
 from tensorkeep.formats.native import names, plain
 from tensorkeep.formats.native.checks import checksum
 from tensorkeep.formats.native.data_writer import share_out, write_data_file
-from tensorkeep.formats.native.manifest import read_manifest, seal, to_json
+from tensorkeep.formats.native.manifest import manifest_of, read_manifest, seal, to_json
 from tensorkeep.formats.native.share import Share
 from tensorkeep.source.entry import Tensor
 from tensorkeep.storage import CannotReplace, Folder
@@ -181,10 +181,8 @@ def _check_target(folder: Folder, *, is_step: bool) -> bool:
 
 
 def committed_id(folder: Folder) -> str | None:
-    try:
-        return str(read_manifest(folder)["id"])
-    except (NotFoundError, CorruptError):
-        return None
+    manifest = manifest_of(folder)
+    return None if manifest is None else str(manifest["id"])
 
 
 def _remove_files(folder: Folder, save_id: str, writer: int | None = None) -> None:

@@ -82,11 +82,6 @@ def first_step(name: Any) -> str:
     return re.split("[./]", join("", name))[0]
 
 
-def is_stored(key: str, plan: Plan) -> bool:
-    found = plan.stored.spellings(plan.renamed.apply(key))
-    return bool(found.nodes or found.passing)
-
-
 class _Finder:
     """Finds the stored nodes of the places beneath `top`."""
 
@@ -135,7 +130,7 @@ class _Finder:
                 plan.renamed.prefixes[key] = plan.stored.keys.get(nodes[0], key)  # type: ignore[arg-type]
                 for node in nodes:
                     plan.offer(place, node, key)
-            elif is_optional and not is_stored(key, plan):
+            elif is_optional and not plan.is_stored(key):
                 left_alone.append(key)
                 if isinstance(place.target, extras.Extra):
                     self._report_extra(place, key)

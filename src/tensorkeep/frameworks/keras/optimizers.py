@@ -170,7 +170,7 @@ class OptimizerPlace(Owner):
             found = [by_node.get(node) for node in nodes.values()]
         else:  # an export has no record of their order, and the usual one is their model's
             state_key = join(key, _STATE)
-            left = {id(v): v for name, v in by_key.items() if foreign.is_stored(join(state_key, name), plan)}
+            left = {id(v): v for name, v in by_key.items() if plan.is_stored(join(state_key, name))}
             found = [left.pop(id(each)) for layer in layers for each in layer.weights if id(each) in left]
             found += left.values()
         if not found or any(each is None for each in found):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.frameworks.tensorflow.objects import ObjectPlace
 from tensorkeep.frameworks.tensorflow.rehearsal import Rehearsal
-from tensorkeep.source.tree import Branch, Node, Spellings
+from tensorkeep.source.tree import Branch, Node
 from tensorkeep.source.values import class_name
 from tensorkeep.state.stateful import Order
 
@@ -94,7 +94,7 @@ class Optimizer(ObjectPlace):
             plan.offer(place, stored, key)
 
     def _offer_optional(self, place: Any, stored: Node | None, key: str, plan: Plan) -> None:
-        if stored is not None or is_stored(plan, key):
+        if stored is not None or plan.is_stored(key):
             self._offer(place, stored, key, plan)
         elif not plan.skip.covers(key, place):
             plan.surprises.append(f"{key} is not in the checkpoint, and keeps its value.")
@@ -104,16 +104,6 @@ class Optimizer(ObjectPlace):
         rehearsal = self._rehearsal
         if rehearsal and any(rehearsal.has_made(place.target) for _, place in builder.plan.fills):
             builder.later(Order.OPTIMIZER, self, rehearsal.perform)
-
-
-def spellings(plan: Plan, key: str) -> Spellings:
-    """Unlike a stored branch, they also serve a format whose keys are flat."""
-    return plan.stored.spellings(plan.renamed.apply(key))
-
-
-def is_stored(plan: Plan, key: str) -> bool:
-    found = spellings(plan, key)
-    return bool(found.nodes or found.passing)
 
 
 def inner_of(optimizer: Any) -> Any:

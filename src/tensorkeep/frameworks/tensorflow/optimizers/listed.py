@@ -14,8 +14,6 @@ from tensorkeep.frameworks.tensorflow.optimizers.common import (
     Parameters,
     StoredParameters,
     inner_of,
-    is_stored,
-    spellings,
 )
 from tensorkeep.frameworks.tensorflow.rehearsal import Rehearsal
 from tensorkeep.frameworks.tensorflow.variables import shards_of, unwrapped
@@ -77,7 +75,7 @@ class ListOptimizer(Optimizer):
         if not isinstance(noted, list) or all(parameters.find(each) is None for each in noted):
             noted = []
         place = self
-        stored_count = len(spellings(plan, join(key, _VARIABLES)).children)
+        stored_count = len(plan.spellings(join(key, _VARIABLES)).children)
         if not hasattr(self.target, "_index_dict") and stored_count > len(self.target._variables):
             if rehearsal := self._rehearse(noted, parameters, key, plan):
                 place = self._understudy(rehearsal, key, plan)
@@ -97,7 +95,7 @@ class ListOptimizer(Optimizer):
                 self._offer_items(child, node, sources, child_key, plan)
             elif name in place._lists:
                 sources = _positions(place._parameters, list(dict.fromkeys(filter(None, owners))))
-                if is_stored(plan, child_key):
+                if plan.is_stored(child_key):
                     self._offer_items(child, node, sources, child_key, plan)
             elif isinstance(child, Tensor) and name not in _ALWAYS_STORED:
                 self._offer_optional(child, node, child_key, plan)
@@ -139,7 +137,7 @@ class ListOptimizer(Optimizer):
         self, candidates: list[list[Any]], rehearse: Callable[[list[Any]], Rehearsal], key: str, plan: Plan
     ) -> list[Rehearsal]:
         """TensorFlow's files do not say which variables it trains, so their shapes must tell."""
-        stored = spellings(plan, join(key, _VARIABLES)).children
+        stored = plan.spellings(join(key, _VARIABLES)).children
         nodes = [
             stored[name].nodes[0][1]
             for name in map(str, range(len(stored)))

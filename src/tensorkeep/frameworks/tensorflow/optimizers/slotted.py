@@ -8,12 +8,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from tensorkeep.frameworks.tensorflow.objects import NOTE, Tracker
-from tensorkeep.frameworks.tensorflow.optimizers.common import (
-    Optimizer,
-    Parameters,
-    StoredParameters,
-    is_stored,
-)
+from tensorkeep.frameworks.tensorflow.optimizers.common import Optimizer, Parameters, StoredParameters
 from tensorkeep.frameworks.tensorflow.rehearsal import Rehearsal
 from tensorkeep.frameworks.tensorflow.variables import ShardedVariable
 from tensorkeep.source.tree import Branch, Node, children_of, join
@@ -84,7 +79,7 @@ class SlotOptimizer(Optimizer):
         for name, child in place.children.items():
             if name == _UNNAMED:
                 self._offer_optional(child, offered.get(name), join(key, name), plan)
-            elif name != self._name and (name in self.children or new or is_stored(plan, join(key, name))):
+            elif name != self._name and (name in self.children or new or plan.is_stored(join(key, name))):
                 self._offer(child, offered.get(name), join(key, name), plan)
         stored_slots = {variable._unique_id: slots for variable, slots in found}
         for parameter, group in place._of_parameter.items():
@@ -104,7 +99,7 @@ class SlotOptimizer(Optimizer):
                     plan.needs_whole_state()  # it may yet be attached
                 else:
                     yield variable, slots
-        elif is_stored(plan, key):
+        elif plan.is_stored(key):
             yield from (
-                (each, None) for each, name, _ in parameters.tensors if is_stored(plan, join(key, name))
+                (each, None) for each, name, _ in parameters.tensors if plan.is_stored(join(key, name))
             )
