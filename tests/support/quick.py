@@ -16,7 +16,7 @@ import pytest
 HEAVY = {
     *("tensorflow", "tf_keras", "keras"),
     *("jax", "jaxlib", "flax", "optax", "equinox"),
-    *("lightning", "transformers", "accelerate", "peft", "datasets"),
+    *("lightning", "transformers", "accelerate", "peft", "datasets", "trl", "diffusers"),
 }
 _SERVER_FIXTURES = {"s3", "proxy"}
 

@@ -50,6 +50,7 @@ def check_complete(stored: StoredCheckpoint) -> None:
     tensors = (entry for entry in stored.values() if isinstance(entry, Tensor))
     # A tensor that this release cannot decode would raise, although it is no sign of damage.
     check_files(tensor for tensor in tensors if tensor.spec.traits.get("element") != "unreadable")
+    stored.store.check_other_files()
 
 
 def check_values(stored: StoredCheckpoint) -> None:
@@ -61,6 +62,11 @@ def check_values(stored: StoredCheckpoint) -> None:
 def check_path(path: PathLike, check: Check, step: int | str | None = None) -> Checked:
     """Checks one checkpoint of any format. Only damage is returned, and any other error is raised."""
     return _only_damage([_checked(str(path), partial(open_stored, path, step), check)])[0]
+
+
+def check_any(path: PathLike, check: Check) -> Checked:
+    """Checks one checkpoint of any format, and returns any error that concerns it."""
+    return _checked(str(path), partial(open_stored, path), check)
 
 
 def check_step(step: Folder, check: Check) -> Checked | None:
@@ -93,7 +99,7 @@ def check_run(folder: Folder, check: Check) -> tuple[Run, dict[int, Checked]]:
 def check_foreign_run(path: PathLike, check: Check) -> dict[float, Checked]:
     """Checks each step of another tool's run. Returns the results by step, or none if `path` is no run."""
     steps = steps_of(path)
-    found = {step: _checked(each, partial(open_stored, each), check) for step, each in steps.items()}
+    found = {step: check_any(each, check) for step, each in steps.items()}
     still_there = steps_of(path) if any(each.error for each in found.values()) else steps
     return {step: each for step, each in found.items() if not each.error or step in still_there}
 
@@ -137,7 +143,7 @@ def _verify_foreign(path: PathLike) -> list[Checked]:
         return [check_path(path, check_values)]
     if not any(each.error for each in results):
         # Every step may be whole while the state file names one that is missing.
-        latest = _checked(str(path), partial(open_stored, path), lambda stored: None)
+        latest = check_any(path, lambda stored: None)
         if isinstance(latest.error, CorruptError):
             results.append(latest)
     return results

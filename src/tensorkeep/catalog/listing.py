@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from tensorkeep.catalog.checking import (
     Checked,
+    check_any,
     check_complete,
     check_foreign_run,
     check_path,
     check_run,
     check_step,
 )
-from tensorkeep.errors import UnsupportedError
+from tensorkeep.catalog.opening import trainer_run
+from tensorkeep.catalog.trainer.run import TrainerRun, is_finished, metrics_of
+from tensorkeep.errors import CorruptError, UnsupportedError
 from tensorkeep.formats.common.location import Location
 from tensorkeep.steps import space
 from tensorkeep.steps.folder import position_of, step_folders
@@ -41,6 +45,8 @@ def listing(path: PathLike) -> list[Listed]:
     """Returns a row for each step of a run, in order. A single checkpoint gives one row."""
     at = Location(*locate_parent(path))
     listed = _own_steps(at.folder) if at.names else []
+    if not listed and (run := trainer_run(at)):
+        return _trainer_steps(run)
     if all(each.state == "unfinished" for each in listed):
         listed += [_listed(step, each) for step, each in check_foreign_run(path, check_complete).items()]
     if not listed:
@@ -68,6 +74,21 @@ def _own_steps(folder: Folder) -> list[Listed]:
     listed.sort(key=lambda each: position_of(each.path))
     added = space.added(space.statuses(folder.child(os.path.basename(each.path))) for each in listed)
     return [each._replace(added=size) for each, size in zip(listed, added, strict=True)]
+
+
+def _trainer_steps(run: TrainerRun) -> list[Listed]:
+    """Returns the rows of a Trainer's run, less the steps that it deletes meanwhile."""
+    best, listed = None, []
+    with suppress(CorruptError):
+        best = run.best_step()
+    for step, at in run.all.items():
+        path, state = at.folder.path, "abandoned" if step in run.abandoned else "complete"
+        if not is_finished(at):
+            listed.append(Listed(step, path, "unfinished"))
+        elif not (checked := check_any(path, check_complete)).error or at.folder.exists():
+            kept = ["latest"] * (step == max(run.steps)) + ["best"] * (step == best)
+            listed.append(_listed(step, checked, state)._replace(metrics=metrics_of(at), kept=kept))
+    return listed
 
 
 def _listed(step: float | None, checked: Checked, state: str = "complete") -> Listed:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError
 from tensorkeep.formats import registry
@@ -14,6 +15,10 @@ from tensorkeep.steps.folder import list_run
 from tensorkeep.steps.metrics import chosen_step
 from tensorkeep.storage import Folder, PathLike, locate, locate_parent
 from tensorkeep.tree.stored import StoredCheckpoint
+from tensorkeep.util.steps import require_no_step
+
+if TYPE_CHECKING:
+    from tensorkeep.catalog.trainer.run import TrainerRun
 
 
 def own_checkpoints(folder: Folder, step: int | str | None = None) -> list[Folder]:
@@ -66,10 +71,33 @@ def open_stored(path: PathLike, step: int | str | None = None) -> StoredCheckpoi
             f"{at} is only one file of a checkpoint, and can be neither checked nor put together without the "
             "others. Give the path of the checkpoint's folder."
         )
+    if at.names and (stored := _open_of_trainer(at, step)) is not None:
+        return stored
     if isinstance(step, str):
         registry.open_file(at).close()  # An unreadable path gives the more useful error.
         raise NotFoundError(f"{folder} has no step {step!r}: only tensorkeep's own runs have metrics.")
     return registry.open_file(at, step)
+
+
+def _open_of_trainer(at: Location, step: int | str | None) -> StoredCheckpoint | None:
+    """Opens a checkpoint of `TrainerMixin`, or a step of any Trainer. Returns `None` for any other folder."""
+    from tensorkeep.catalog.trainer import checkpoint
+
+    if checkpoint.recognises(at):
+        require_no_step(at, step)
+        return checkpoint.read(at)
+    # `save_model` puts the final weights beside the steps, and those may be the best and not the latest.
+    if (step is None and registry.reader_for(at)) or not (run := trainer_run(at)):
+        return None
+    return open_stored(run.choose(step).folder.path)
+
+
+def trainer_run(at: Location) -> TrainerRun | None:
+    """Returns the listing of a Trainer's `output_dir`, or `None` if the folder has no step of one."""
+    from tensorkeep.catalog.trainer.run import TrainerRun
+
+    run = TrainerRun(at.folder, at.names) if at.names else None
+    return run if run and run.steps else None
 
 
 def steps_of(path: PathLike) -> dict[float, str]:
@@ -79,6 +107,8 @@ def steps_of(path: PathLike) -> dict[float, str]:
         return {}
     if own := list_run(at.folder).steps:
         return {step: folder.path for step, folder in own.items()}
+    if run := trainer_run(at):
+        return {step: each.folder.path for step, each in run.steps.items()}
     reader = registry.reader_for(at)
     found = reader.steps_in(at) if hasattr(reader, "steps_in") else {}
     return {step: str(found[step]) for step in sorted(found)}

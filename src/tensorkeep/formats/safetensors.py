@@ -14,7 +14,7 @@ from tensorkeep.formats import pretrained
 from tensorkeep.formats.common import flat, limits
 from tensorkeep.formats.common.blobs import Blob
 from tensorkeep.formats.common.export import Output, single_file
-from tensorkeep.formats.common.files import Files
+from tensorkeep.formats.common.files import File, Files
 from tensorkeep.formats.common.location import Location
 from tensorkeep.formats.common.tensors import BlobTensor, Unreadable
 from tensorkeep.storage.open_files import Damage
@@ -39,26 +39,29 @@ def read(at: Location, step: int | None) -> StoredCheckpoint:
     """Opens the file, and checks that its header accounts for every byte."""
     files = Files(at, FORMAT)
     with files.parsing():
-        file = files.open(at)
-        size = int.from_bytes(file.read(0, 8), "little")
-        file.require(8, size)
-        limits.check_header(size, "its header")
-        header = json.loads(file.read(8, size).decode(), object_pairs_hook=_without_repeats)
-        metadata = dict(header.pop(METADATA, None) or {})
-        data = Blob(file, 8 + size, file.size - 8 - size)
-        end = 0
-        for start, stop in sorted(record["data_offsets"] for record in header.values()):
-            if type(start) is not int or type(stop) is not int or start != end or stop < start:
-                raise Damage(f"the tensors in {at.name} overlap, or leave a gap")
-            end = stop
-        file.require(data.offset, end)
-        if end != data.size:
-            raise Damage(f"{at.name} has {data.size - end:,} bytes after its last tensor")
-        tensors = {name: _tensor(files, data, name, record) for name, record in header.items()}
-        ties = _dropped_ties(metadata, tensors)
-        return files.source(
-            Branch("dict", tensors | ties), {name: metadata[name] for name in metadata if name not in ties}
-        )
+        tensors, metadata = contents_of(files, files.open(at))
+        return files.source(Branch("dict", tensors), metadata)
+
+
+def contents_of(files: Files, file: File) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Returns the tensors and the metadata of an open file, whose store is `files`."""
+    size = int.from_bytes(file.read(0, 8), "little")
+    file.require(8, size)
+    limits.check_header(size, "its header")
+    header = json.loads(file.read(8, size).decode(), object_pairs_hook=_without_repeats)
+    metadata = dict(header.pop(METADATA, None) or {})
+    data = Blob(file, 8 + size, file.size - 8 - size)
+    end = 0
+    for start, stop in sorted(record["data_offsets"] for record in header.values()):
+        if type(start) is not int or type(stop) is not int or start != end or stop < start:
+            raise Damage(f"the tensors in {file.name} overlap, or leave a gap")
+        end = stop
+    file.require(data.offset, end)
+    if end != data.size:
+        raise Damage(f"{file.name} has {data.size - end:,} bytes after its last tensor")
+    tensors = {name: _tensor(files, data, name, record) for name, record in header.items()}
+    ties = _dropped_ties(metadata, tensors)
+    return tensors | ties, {name: metadata[name] for name in metadata if name not in ties}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

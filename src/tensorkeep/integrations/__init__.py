@@ -1,4 +1,4 @@
-"""Connects tensorkeep to the training loops that frameworks run: Keras's `fit` and Lightning's `Trainer`.
+"""Connects tensorkeep to the training loops that frameworks run: those of Keras, Lightning and transformers.
 
 They save and restore through `api`, the manager and `restoring/restore.py`, and have no pipeline of their
 own. Each name imports its framework when it is first used.
@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tensorkeep.integrations.keras import KerasCallback
     from tensorkeep.integrations.lightning import LightningCheckpointIO
+    from tensorkeep.integrations.trainer import TrainerMixin
 
-__all__ = ["KerasCallback", "LightningCheckpointIO"]
+__all__ = ["KerasCallback", "LightningCheckpointIO", "TrainerMixin"]
 
-_HOMES = {"KerasCallback": "keras", "LightningCheckpointIO": "lightning"}
+_HOMES = {"KerasCallback": "keras", "LightningCheckpointIO": "lightning", "TrainerMixin": "trainer"}
 
 # A type checker that saw `__getattr__` would accept any misspelled name.
 if not TYPE_CHECKING:

@@ -223,10 +223,11 @@ class Reader(PieceStore):
                     for tile in entry.all_tiles():
                         self.locate(tile)
 
-    def verify(self) -> None:
+    def verify(self, share: slice = slice(None)) -> None:
+        """Reads every byte that a `share` of the writers has written. By default that is all of them."""
         found: list[Damage] = []
         tasks: list[Task] = []
-        for writer in range(self.writers):
+        for writer in range(self.writers)[share]:
             try:
                 tasks += [partial(_verify_file, file, found) for file in self.files_of(writer)]
             except Damage as bad:

@@ -32,7 +32,7 @@ class Regrouping:
     ) -> None:
         self._rank, self._size = rank, size
         self._changes: dict[Node, Node | None] = {}
-        self._spared: set[str] = set()
+        self._spared = set(stored.spared)
         self.missing: list[str] = []
         self.unused: list[str] = []
         self.remarks: list[str] = []

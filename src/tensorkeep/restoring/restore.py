@@ -18,6 +18,8 @@ from tensorkeep.restoring.saver_files import unpack_saver_files
 from tensorkeep.state.build import StateBuilder
 from tensorkeep.state.plan import RestorePlan
 from tensorkeep.storage import PathLike
+from tensorkeep.tree import roles
+from tensorkeep.tree.nodes import role_of
 from tensorkeep.tree.stored import StoredCheckpoint
 
 logger = logging.getLogger("tensorkeep")
@@ -59,6 +61,8 @@ def _opened(
             if call and call.rank:
                 raise NotFoundError(f"{error} Its folder must be shared by all ranks.") from None
             raise
+        if stored.tree.weights and policy.state is not None and role_of(policy.live.root) == roles.MODULE:
+            stored = stored.view(stored.tree.weights_alone())
         ranks = RankCoordinator(stored, call, is_follow_up=policy.is_follow_up)
         # A local load without a template returns what every rank has stored.
         if not policy.is_follow_up and (call or policy.state is not None):

@@ -8,7 +8,8 @@ from typing import Any
 from tensorkeep.catalog.writing import exporter_for
 from tensorkeep.distributed import Call
 from tensorkeep.native.writer import write_checkpoint
-from tensorkeep.saving.payload import Payload
+from tensorkeep.saving.capture import Capture
+from tensorkeep.saving.payload import Payload, assigned
 from tensorkeep.storage import Folder, PathLike, locate
 from tensorkeep.tree.nodes import Tree
 
@@ -24,6 +25,10 @@ class Destination:
 
     def inspect(self, tree: Tree) -> None:
         """Sees the captured state before anything is copied or written, and may refuse it."""
+
+    def assign(self, capture: Capture, call: Call) -> Payload:
+        """Returns what this rank is to write."""
+        return assigned(capture, call)
 
     def link(self, payload: Payload, call: Call) -> Payload:
         """Takes over the files that earlier checkpoints have of unchanged tensors. Returns what is left."""

@@ -31,6 +31,7 @@ class Payload(NamedTuple):
     tree: Tree | None = None  # Another program's format is written from this, by a lone rank.
     updaters: Sequence[Updater] = ()
     linked: Collection[Tensor] = ()  # Their files are already there, so they are not among `tensors`.
+    beside: Mapping[Any, Tensor] = {}  # Those of `tensors` that the destination writes into files of its own.
 
     def size(self) -> int:
         """Returns the bytes of its tensors."""
@@ -81,7 +82,8 @@ class Snapshot:
         copies |= {each: _stand_in(each) for each in live.linked}
         writes = live.writes().with_copies(copies)
         tree = Tree(replaced(live.tree.root, dict(copies))) if self._as_tree and live.tree else None  # type: ignore[arg-type]
-        return Payload(tensors, writes.keys, lambda: writes, tree)
+        beside = {label: copies[each] for label, each in live.beside.items()}
+        return Payload(tensors, writes.keys, lambda: writes, tree, beside=beside)
 
 
 def _stand_in(linked: Tensor) -> Tensor:

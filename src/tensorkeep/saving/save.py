@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkeep.distributed import Call
 from tensorkeep.saving.capture import captured
 from tensorkeep.saving.destinations import Destination
-from tensorkeep.saving.payload import Payload, Snapshot, assigned
+from tensorkeep.saving.payload import Payload, Snapshot
 from tensorkeep.util.progress import bar
 
 if TYPE_CHECKING:  # Importing it registers handlers for the exit, which a blocking save does not need.
@@ -34,7 +34,7 @@ def save(
     # An error on one rank is raised on all of them.
     with call.guarded(), destination, captured(state, object_map, call.size) as capture:  # 1. Capture a tree.
         destination.inspect(capture.tree)
-        payload = assigned(capture, call)  # 2. Assign its bytes to ranks.
+        payload = destination.assign(capture, call)  # 2. Assign its bytes to ranks.
         payload = destination.link(payload, call)  # 3. Link what has not changed.
         if background is None:
             _store(lambda _: payload, destination, call)

@@ -177,6 +177,9 @@ class Store:
     def check(self, tensors: Sequence[Any]) -> None:
         """Raises any damage to these tensors that can be found without reading their values."""
 
+    def check_other_files(self) -> None:
+        """Raises if a file that holds no tensor, but belongs to the checkpoint, is missing or truncated."""
+
     def reads(self, pairs: Sequence[tuple[Any, Sink]]) -> list[Task]:
         """Returns tasks that fill each sink from its tensor. They may run at once, in any order."""
 

@@ -146,7 +146,10 @@ class Tree:
     """A root node with lookup by key. `aliases` are further spellings of keys, which are not listed."""
 
     spared: Collection[str] = ()
-    """Keys of a state that are to keep their live values, since only other ranks' are stored."""
+    """Keys of a state that are to keep their live values: a frozen base's, or those that only other ranks have."""
+
+    weights: str | None = None
+    """The child that a lone model is restored from, in a checkpoint that is also a folder of its weights."""
 
     def __init__(
         self, root: Node, aliases: Mapping[str, Entry] | None = None, *, omits_empty: bool = False
@@ -186,6 +189,12 @@ class Tree:
     @cached_property
     def _has_plain_names(self) -> bool:
         return all(_are_plain(branch.children) for branch in _branches(self.root))
+
+    def weights_alone(self) -> Tree:
+        """Returns the tree of the child that `weights` names."""
+        tree = Tree(children_of(self.root)[self.weights])
+        tree.spared = {key.removeprefix(f"{self.weights}/") for key in self.spared}
+        return tree
 
     def size(self) -> int:
         """Returns the size of its tensors in bytes, without reading any. A string counts as 8 bytes."""

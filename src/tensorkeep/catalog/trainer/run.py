@@ -1,0 +1,122 @@
+"""Lists the checkpoints in a Trainer's `output_dir`, whether the stock Trainer or the mixin wrote them."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from tensorkeep.catalog.trainer import checkpoint
+from tensorkeep.catalog.trainer.record import Record, read_record
+from tensorkeep.errors import CorruptError, NotFoundError
+from tensorkeep.formats.common import limits
+from tensorkeep.formats.common.location import Location
+from tensorkeep.native.checks import checksum, damaged, parsing
+from tensorkeep.storage import Folder
+from tensorkeep.util.steps import require_step
+
+TRAINER_STATE = "trainer_state.json"
+_STEP = re.compile(r"checkpoint-(\d{1,18})", re.ASCII)
+_BEING_WRITTEN = "checkpoint-is-incomplete.txt"  # The Trainer's own sign, in a save after SIGTERM.
+
+
+def name_of(step: int) -> str:
+    """Returns the name of a step's folder."""
+    return f"checkpoint-{step}"
+
+
+def step_of(name: str) -> int | None:
+    """Returns the step of a folder's name, or `None` if it is no checkpoint's."""
+    match = _STEP.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def is_finished(at: Location) -> bool:
+    """Says whether a save to the folder has ended. The stock Trainer writes its own state last."""
+    names = at.names or ()
+    return checkpoint.recognises(at) or (TRAINER_STATE in names and _BEING_WRITTEN not in names)
+
+
+def trainer_state(at: Location) -> dict[str, Any]:
+    """Returns a checkpoint's `trainer_state.json`. Raises `CorruptError` if it is missing or malformed."""
+    if TRAINER_STATE not in (at.names or ()):
+        raise damaged(at.folder, f"{TRAINER_STATE} is missing")
+    limits.check_header(at.folder.status(TRAINER_STATE).size, TRAINER_STATE)
+    with parsing(at.folder, TRAINER_STATE):
+        state = dict(json.loads(at.folder.read(TRAINER_STATE)))
+        int(state["global_step"])
+    return state
+
+
+def metrics_of(at: Location) -> dict[str, float]:
+    """Returns the numbers that the Trainer had logged at the checkpoint's own step."""
+    metrics: dict[str, float] = {}
+    with suppress(CorruptError), parsing(at.folder, TRAINER_STATE):
+        state = trainer_state(at)
+        for line in state.get("log_history", ()):
+            if line.get("step") == state["global_step"]:
+                metrics |= {name: value for name, value in line.items() if type(value) in (int, float)}
+    return {name: value for name, value in metrics.items() if name == "loss" or _is_a_result(name)}
+
+
+def _is_a_result(name: str) -> bool:
+    return name.startswith("eval_") and not name.endswith(("_runtime", "_per_second", "_time"))
+
+
+def record_of(at: Location) -> Record | None:
+    """Returns a checkpoint's record, or `None` if it is the stock Trainer's or the record is damaged."""
+    with suppress(CorruptError):
+        return read_record(at.folder) if checkpoint.recognises(at) else None
+    return None
+
+
+def identity_of(at: Location) -> str:
+    """Returns what tells a checkpoint from another that later gets the same name."""
+    if record := record_of(at):
+        return record.save_id
+    return checksum(at.folder.read(TRAINER_STATE)).hex() if TRAINER_STATE in (at.names or ()) else ""
+
+
+class TrainerRun:
+    """One listing of an `output_dir`."""
+
+    def __init__(self, folder: Folder, names: list[str] | None = None) -> None:
+        at = Location(folder, "")
+        found = {
+            step: at.inside(name) for name in names or at.names or () if (step := step_of(name)) is not None
+        }
+        self.folder = folder
+        self.all = {step: found[step] for step in sorted(found) if found[step].names is not None}
+        """Every folder of a step, ascending."""
+        finished = {step: each for step, each in self.all.items() if is_finished(each)}
+        self.abandoned = self._abandoned_among(finished)
+        """The steps beyond one that was saved later, after going back or starting anew."""
+        self.steps = {step: each for step, each in finished.items() if step not in self.abandoned}
+        """The others whose save has ended, ascending."""
+
+    @staticmethod
+    def _abandoned_among(finished: dict[int, Location]) -> set[int]:
+        records = filter(None, map(record_of, list(finished.values())[:-1]))
+        named = {pair for record in records for pair in record.abandons.items()}
+        names = dict(named)
+        return {
+            step for step, at in finished.items() if at.name in names and (at.name, identity_of(at)) in named
+        }
+
+    def choose(self, step: int | str | None) -> Location:
+        """Returns the checkpoint of a step, of "best" by the Trainer's own choice, or else the latest."""
+        latest = self.steps[max(self.steps)]
+        if step is None:
+            return latest
+        if step == "best" and not (step := self.best_step()):
+            raise NotFoundError(
+                f"The run {self.folder} has no best step. The Trainer notes one if it has metric_for_best_model."
+            )
+        require_step(self.folder, step, self.steps)  # type: ignore[arg-type]
+        return self.steps[int(step)]
+
+    def best_step(self) -> int | None:
+        """Returns the step that the latest checkpoint names as the best, if any."""
+        path = trainer_state(self.steps[max(self.steps)]).get("best_model_checkpoint")
+        return step_of(re.split(r"[/\\]", path)[-1]) if isinstance(path, str) else None

@@ -1,0 +1,135 @@
+"""Finds the newest whole checkpoint of a Trainer, and restores one that the mixin has written."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from tensorkeep.catalog.checking import check_complete
+from tensorkeep.catalog.opening import open_stored
+from tensorkeep.catalog.trainer import checkpoint, commit
+from tensorkeep.catalog.trainer.checkpoint import MODEL, TrainerFiles
+from tensorkeep.catalog.trainer.run import TrainerRun, is_finished, trainer_state
+from tensorkeep.distributed import Call
+from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError, first_few, warn
+from tensorkeep.formats.common.location import Location
+from tensorkeep.integrations.trainer.weights import Base
+from tensorkeep.native.checks import damaged
+from tensorkeep.restoring.policies import Strict
+from tensorkeep.restoring.restore import restore
+from tensorkeep.storage import Folder, locate
+from tensorkeep.tree.nodes import children_of
+
+NewCall = Callable[[str], Call]
+
+# What a resume needs of a checkpoint of the stock Trainer, which trains on without any but the first.
+_STOCK_PARTS = {
+    "weights": re.compile(
+        r"(adapter_|pytorch_)?model(\.safetensors|\.bin)(\.index\.json)?|pytorch_model_fsdp.*"
+    ),
+    "optimizer": re.compile(r"optimizer(\.pt|\.bin|_\d+)"),
+    "scheduler": re.compile(r"scheduler\.pt"),
+    "random state": re.compile(r"rng_state(_\d+)?\.pth"),
+}
+
+
+class Found(NamedTuple):
+    """A checkpoint that has been verified."""
+
+    path: str
+    trainer_state: dict[str, Any]
+    notes: dict[str, Any] | None  # Its metadata. One of the stock Trainer has none.
+
+
+def newest_whole(run: Folder, new_call: NewCall) -> Found | None:
+    """Returns the checkpoint to resume from, or `None` for a new run. Only rank 0 lists, and warns."""
+
+    def candidates() -> list[str]:
+        commit.recover(run)
+        listing = TrainerRun(run)
+        if left := [at.name for step, at in listing.all.items() if step in listing.abandoned]:
+            warn(f"Passing over {first_few(left)} in {run}, since an earlier step has been saved after them.")
+        steps = (at for step, at in listing.all.items() if at.names and step not in listing.abandoned)
+        return [at.folder.path for at in steps]
+
+    with new_call("the search for a checkpoint") as call:
+        paths = call.on_rank_zero(candidates)
+    damage = []
+    for path in reversed(paths):
+        try:
+            return verified(path, new_call)
+        except CorruptError as error:
+            if call.rank == 0:
+                warn(f"Passing over {locate(path).name}. {error}")
+            damage.append(str(error))
+    # A kill in the stock Trainer's very first save leaves a folder that never was a checkpoint.
+    if len(paths) > 1 or any(is_finished(Location(locate(path), "")) for path in paths):
+        lines = [f"No checkpoint in {run} is whole.", *damage, "To start anew, use another output_dir."]
+        raise CorruptError("\n".join(lines))
+    return None
+
+
+def verified(path: str, new_call: NewCall) -> Found:
+    """Reads every byte of a checkpoint, which the ranks divide. Raises `CorruptError` if it is damaged.
+
+    This comes first, since the Trainer cannot go back to another checkpoint once it has begun with one.
+    """
+    with new_call(f"the check of {locate(path).name}") as call:
+        at, notes = Location(locate(path), ""), None
+        if at.names is None:
+            raise NotFoundError(f"There is no checkpoint at {path}. Check the path.")
+        if checkpoint.recognises(at):
+            with checkpoint.read(at) as stored:
+                assert isinstance(stored.store, TrainerFiles)
+                stored.store.verify(slice(call.rank, None, call.size))
+                notes = stored.metadata
+        elif call.rank == 0:
+            _verify_stock(at)
+        return Found(path, trainer_state(at), notes)
+
+
+def _verify_stock(at: Location) -> None:
+    """Checks what can be checked. Only the files of `torch.save` have checksums."""
+    if not is_finished(at):
+        raise damaged(at.folder, "its save never finished")
+    names = at.names or []
+    adapters = [each for name in names for each in at.inside(name).names or () if each.startswith("adapter_")]
+    lacking = [what for what, name in _STOCK_PARTS.items() if not any(map(name.fullmatch, names + adapters))]
+    if lacking:
+        only_model = "" if len(lacking) < 3 else ", as after save_only_model"
+        raise damaged(at.folder, f"it has no {' and no '.join(lacking)}{only_model}")
+    for name in names:
+        if at.inside(name).head is not None and any(each.fullmatch(name) for each in _STOCK_PARTS.values()):
+            _verify_stock_file(at.inside(name))
+
+
+def _verify_stock_file(at: Location) -> None:
+    try:
+        stored = open_stored(at.folder.path)
+    except (NotFoundError, UnsupportedError) as error:
+        if at.starts_with(b"PK"):  # It may hold objects that only torch knows.
+            return
+        raise damaged(at.parent, f"{at.name} cannot be read ({error})") from None
+    with stored, suppress(UnsupportedError):
+        check_complete(stored)
+        if stored.store.unchecked is None:
+            stored.store.verify()
+
+
+def restore_state(path: str, state: dict[str, Any], base: Base, call: Call) -> None:
+    """Fills `state`, and passes over whatever else the checkpoint has. The program's settings win."""
+    with call.guarded():
+        stored = checkpoint.read(Location(locate(path), ""))
+    with stored:
+        assert isinstance(stored.store, TrainerFiles)
+        with call.guarded():
+            if call.rank == 0:
+                base.check(stored.store.base, path)
+        present = children_of(stored.tree.root)
+        # A loss scaler comes and goes with fp16.
+        state = {name: each for name, each in state.items() if name in present or name == MODEL}
+        others = [name for name in present if name not in state]
+        skip = f"^({'|'.join(others)})(/|$)" if others else None
+        restore(stored, Strict(state, skip, "live"), call if call.size > 1 else None)

@@ -1,0 +1,113 @@
+"""Decides which of the model's tensors need not be stored with the rest of the state.
+
+Those are the ones that the Trainer's files of weights have, and the frozen base beneath an adapter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from xxhash import xxh3_64
+
+from tensorkeep.catalog.trainer.checkpoint import MODEL, in_file, of_base, with_model
+from tensorkeep.contract.sharded import ShardedPlace
+from tensorkeep.distributed import Call
+from tensorkeep.errors import MismatchError, first_few
+from tensorkeep.frameworks import active_adapters
+from tensorkeep.saving.capture import Capture
+from tensorkeep.state.walk import StateWalk
+from tensorkeep.tree.entry import Tensor
+from tensorkeep.tree.nodes import Node, Tree, join
+from tensorkeep.tree.ranks import common_edges
+
+_PART_BYTES = 16 << 10
+
+
+def _tensors_of(model: Node, own: Mapping[Any, Any]) -> dict[str, Tensor]:
+    """Returns the model's tensors under each of their keys, except those that each rank has for itself."""
+    edges = common_edges(model, own.__contains__)
+    return {join(MODEL, key): node for key, node in edges if isinstance(node, Tensor) and node not in own}
+
+
+def _sample(tensor: Tensor) -> str:
+    """Returns a hash of the first, middle and last bytes, after a word that says what they are a part of.
+
+    Hashing all of a base model would take longer than the save.
+    """
+    part = "whole"
+    if isinstance(tensor, ShardedPlace):
+        if not tensor.tiles:
+            return "none "
+        part = "whole" if tensor.is_whole else str(tensor.tiles[0].region).replace(" ", "")
+        tensor = tensor if tensor.is_whole else tensor.tiles[0].tensor
+    size, digest = tensor.nbytes, xxh3_64(str(tensor.spec).encode())
+    for start in (
+        sorted({0, size // 2 // _PART_BYTES * _PART_BYTES, max(0, size - _PART_BYTES)}) if size else ()
+    ):
+        with tensor.reading(start, min(start + _PART_BYTES, size)) as data:
+            digest.update(data)
+    return f"{part} {digest.hexdigest()}"
+
+
+class Base:
+    """The tensors of a model with an adapter, as the program has made them. For any other model, none."""
+
+    def __init__(self, model: Any, *, has_adapter: bool) -> None:
+        self._samples: dict[str, str] = {}
+        if has_adapter:
+            walk = StateWalk(model, active_adapters(), saving=False)
+            learning = {id(each) for each in model.parameters() if each.requires_grad}
+            self._samples = {
+                key: _sample(tensor)
+                for key, tensor in _tensors_of(walk.root, walk.per_rank).items()
+                if id(tensor.target) not in learning and tensor.has_values  # type: ignore[attr-defined]
+            }
+
+    def sample_if_unchanged(self, key: str, tensor: Tensor) -> str | None:
+        """Returns the sample of a frozen tensor that is still as the program made it, and else `None`."""
+        sample = self._samples.get(key)
+        return sample if sample and sample == _sample(tensor) else None
+
+    def check(self, stored: Mapping[str, str], path: str) -> None:
+        """Raises unless this is the base that a checkpoint has left out. Other shards are not compared."""
+        other = [
+            key
+            for key, sample in stored.items()
+            if (live := self._samples.get(key, sample)) != sample and live.split()[0] == sample.split()[0]
+        ]
+        if other:
+            raise MismatchError(
+                f"The adapter in {path} was trained on another base model, so nothing was changed: "
+                f"{first_few(other, 4)} had other values or another dtype. Load the same base in the same way, "
+                "and call set_seed() first if any part of it is new. To put the adapter on this base all the "
+                "same, use PeftModel.from_pretrained and start a new run."
+            )
+
+
+def without_known(capture: Capture, files: Mapping[Any, Tensor], base: Base, call: Call) -> Capture:
+    """Returns the capture with a stand-in for each tensor of the model that need not be stored.
+
+    `files` has the tensors in the files of weights, by file and name. Only rank 0 has any, so it decides.
+    """
+    walk = capture.walk
+    assert walk is not None
+    tensors = _tensors_of(walk.root.children[MODEL], walk.per_rank)
+
+    def decide() -> dict[str, list[str]]:
+        homes = {tensor: list(label) for label, tensor in files.items()}
+        trained = {tensor for updater in walk.updaters for tensor in updater.tensors()}
+        found = {}
+        for key, tensor in tensors.items():
+            if tensor in homes:
+                found[key] = homes[tensor]
+            elif tensor not in trained and (sample := base.sample_if_unchanged(key, tensor)):
+                found[key] = [sample]
+        return found
+
+    changes: dict[Node, Node | None] = {node: node for node in walk.per_rank}
+    for key, known in call.on_rank_zero(decide).items():
+        if key in tensors:
+            changes[tensors[key]] = in_file(*known) if len(known) == 2 else of_base(*known)
+    walk.root = with_model(walk.root, changes)
+    return Capture(Tree(walk.root), walk)
