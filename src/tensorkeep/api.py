@@ -49,6 +49,7 @@ def save(
     distributed: Any = False,
     timeout: float | None = None,
     max_shard_bytes: int | None = None,
+    files_from: PathLike | None = None,
     object_graph: bool | None = None,
     state_file: bool | None = None,
     storage_options: StorageOptions = None,
@@ -74,6 +75,7 @@ def save(
             an error on one is raised on all.
         timeout: The seconds that a rank waits for another, by default 1,800.
         max_shard_bytes: For "huggingface" and "tensorflow", the size at which a new file is begun.
+        files_from: For "huggingface", a model's folder whose tokenizer and other small files are added.
         object_graph: For "tensorflow", chooses an object-based checkpoint or a name-based one.
         state_file: For "tensorflow", also writes the file that `tf.train.latest_checkpoint` reads.
         storage_options: Credentials and settings for a URL.
@@ -107,7 +109,12 @@ def save(
             path,
             format,
             frozen_metadata(state.metadata if inherited else {} if metadata is None else metadata),
-            {"max_shard_bytes": max_shard_bytes, "object_graph": object_graph, "state_file": state_file},
+            {
+                "max_shard_bytes": max_shard_bytes,
+                "files_from": files_from,
+                "object_graph": object_graph,
+                "state_file": state_file,
+            },
             inherited=inherited,
             ranks=1 if is_written_alone else call.size,
         )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkeep.errors import UnsupportedError, first_few, warn
-from tensorkeep.formats import registry
+from tensorkeep.formats import registry, side_files
 from tensorkeep.formats.common.location import Location
 from tensorkeep.native import names
 from tensorkeep.native.manifest import FORMAT, manifest_of
@@ -35,7 +35,10 @@ def exporter_for(
     folder, at = locate(path), Location(*locate_parent(path))
     format = _format_by_suffix(at) if format is None else format
     options = {name: value for name, value in options.items() if value is not None}
+    files_from = options.pop("files_from", None)
     _check_options(format, options)
+    if files_from is not None and format != "huggingface":
+        raise ValueError(f"files_from (--with) is for format='huggingface', not {format!r}.")
     if names.save_id_of(at.name):
         raise UnsupportedError(f"Cannot save to {at}: that is a file of a checkpoint. Choose another path.")
     if format == FORMAT:
@@ -58,6 +61,8 @@ def exporter_for(
             "convert that with save(path, tensorkeep.open(checkpoint))."
         )
     held = _held_metadata(at, written[format], metadata, inherited)
+    if files_from is not None:
+        options["further"] = side_files.read(Location(*locate_parent(files_from)))
     writer = written[format].module()
     return lambda tree: folder.persistently(lambda: writer.write(at, tree, held, **options))
 

@@ -119,7 +119,7 @@ def _add_convert(commands: Any) -> None:
         "--ema",
         nargs="*",
         metavar="PREFIX",
-        help="use TensorFlow's moving averages, or give AVERAGES WEIGHTS",
+        help="use the moving averages of TensorFlow or diffusers, or give AVERAGES WEIGHTS",
     )
     view("--preset", choices=["bert"], help="give transformers' names; implies --format huggingface")
 
@@ -173,6 +173,12 @@ def _add_output(command: argparse.ArgumentParser) -> None:
     formats = [FORMAT, *written_formats()]
     command.add_argument("--format", choices=formats, help="by default, DST's suffix decides")
     command.add_argument("--max-shard-bytes", type=_count, metavar="N", help="for huggingface and tensorflow")
+    command.add_argument(
+        "--with",
+        dest="files_from",
+        metavar="FOLDER",
+        help="add its tokenizer and other small files; implies --format huggingface",
+    )
     command.add_argument(
         "--overwrite",
         action="store_true",

@@ -10,7 +10,9 @@ from tensorkeep.catalog.targets import refuse_to_replace
 from tensorkeep.catalog.writing import has_format_suffix
 from tensorkeep.cli import output
 from tensorkeep.errors import NotFoundError, first_few
+from tensorkeep.formats.model_export import adapters_in
 from tensorkeep.source.source import Source, stored_in
+from tensorkeep.tree.nodes import Tree
 
 
 def convert(options: Namespace) -> None:
@@ -63,11 +65,27 @@ def _last_steps(options: Namespace) -> list[str]:
 
 def _write(source: Source, originals: list[Source], options: Namespace) -> None:
     """Saves a source, unless that would replace one of the `originals` that it is made of."""
+    if options.files_from is not None and not has_format_suffix(options.dst):
+        options.format = options.format or "huggingface"
     if not options.overwrite:
         refuse_to_replace(options.dst, options.format, list(map(stored_in, originals)))
-    api.save(options.dst, source, format=options.format, max_shard_bytes=options.max_shard_bytes)
-    keys, size = len(source), stored_in(source).tree.size()
+    api.save(
+        options.dst,
+        source,
+        format=options.format,
+        max_shard_bytes=options.max_shard_bytes,
+        files_from=options.files_from,
+    )
+    keys, size = _written(stored_in(source).tree, options.format)
     if options.json:
         output.report({"path": options.dst, "keys": keys, "bytes": size})
     else:
         output.say(f"Wrote {options.dst}: {output.counted(keys, 'key')}, {output.size(size)}.")
+
+
+def _written(tree: Tree, format: str | None) -> tuple[int, int]:
+    """Returns the number of keys and bytes that were written. Of a peft model, those are its adapters'."""
+    if format == "huggingface" and (adapters := adapters_in(tree)):
+        tensors = [tensor for each in adapters.values() for tensor in each.tensors.values()]
+        return len(tensors), sum(tensor.nbytes for tensor in tensors)
+    return len(tree.keys), tree.size()

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
 
 from tensorkeep.errors import CorruptError, UnsupportedError, first_few
-from tensorkeep.formats import pretrained, safetensors
+from tensorkeep.formats import model_export, pretrained, safetensors
 from tensorkeep.formats.common import flat, limits
-from tensorkeep.formats.common.export import Export
+from tensorkeep.formats.common.export import Export, single_file
 from tensorkeep.formats.common.files import Files
 from tensorkeep.formats.common.location import Location
+from tensorkeep.formats.model_export import ModelFolder
 from tensorkeep.formats.registry import open_file
 from tensorkeep.storage.open_files import MOST_OPEN_FILES, Damage
-from tensorkeep.tree.entry import Entry, Tensor
+from tensorkeep.tree.entry import Entry
 from tensorkeep.tree.nodes import Branch, Tree, children_of
+from tensorkeep.tree.pretrained import ADAPTER_CONFIG, CONFIG
 from tensorkeep.tree.stored import StoredCheckpoint
 from tensorkeep.util.threads import run_tasks
 
@@ -26,6 +28,7 @@ FORMAT = "huggingface"
 holds_metadata = safetensors.holds_metadata
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ADAPTER = f"{pretrained.ADAPTER}.safetensors"
 _STANDARD_NAMES = (_SINGLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SHARD = re.compile(r"(.*)-\d{5}-of-\d{5}(\..*)?")
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})(?:\..*)?)")
@@ -49,10 +52,10 @@ _WEIGHTS = [
 
 
 def recognises(at: Location) -> bool:
-    """Says whether this is a folder with weights, or an index of shards."""
+    """Says whether this is a folder with weights, an index of shards, or an adapter beside its config."""
     if at.names is not None:
         return bool(_candidates(at.names) or _loose_shards(at.names) or _other_indexes(at))
-    return _is_index(at)
+    return _is_index(at) or pretrained.is_adapter(at)
 
 
 def _is_index(at: Location) -> bool:
@@ -131,10 +134,14 @@ class _Folder(Files):
 def read(at: Location, step: int | None) -> StoredCheckpoint:
     """Opens a folder or an index, and lists the tensors of all its shards."""
     files, first = _Folder(at), _entry_point(at)
+    notes = pretrained.notes_for(first, is_alone=first is at)
     with files.parsing():
         if not _is_index(first):
             only = files.part(first)
-            return files.source(only.tree.root, only.metadata)
+            root = only.tree.root
+            if notes and isinstance(root, Branch):
+                root = Branch(root.kind, root.children, root.notes | notes)
+            return files.source(root, only.metadata)
         index = files.open(first)
         limits.check_header(index.size, "its index")
         contents = json.loads(index.read(0, index.size))
@@ -155,7 +162,7 @@ def read(at: Location, step: int | None) -> StoredCheckpoint:
                 if entries.setdefault(key, shard[key]) is not shard[key]:
                     raise Damage(f"{name} and another shard both have {key!r}, which the index lacks")
         ordered = {key: entries[key] for key in (*names, *sorted(entries.keys() - names.keys()))}
-        return files.source(Branch("dict", ordered), metadata)
+        return files.source(Branch("dict", ordered, notes), metadata)
 
 
 def _omitted_shards(
@@ -197,49 +204,56 @@ def _data_size(at: Location) -> int | None:
 
 
 def is_exported(name: str) -> bool:
-    """Says whether an export replaces or removes a file of this name."""
-    return _EXPORTED.fullmatch(name) is not None
+    """Says whether an export may replace or remove weights of this name."""
+    return name == _ADAPTER or _EXPORTED.fullmatch(name) is not None
 
 
-def _with_dots(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Spells "/" as "." in the names. `from_pretrained` would skip such a weight, and leave it random."""
-    dotted: dict[str, Tensor] = {}
-    for name, tensor in tensors.items():
-        if dotted.setdefault(name.replace("/", "."), tensor) is not tensor:
-            raise flat.cannot_hold(FORMAT, name, "two names that differ only in '.' and '/'")
-    return dotted
+def write(
+    at: Location,
+    tree: Tree,
+    metadata: dict[Any, Any],
+    *,
+    max_shard_bytes: int = 5 * 10**9,
+    further: Mapping[str, bytes] | None = None,
+) -> None:
+    """Writes a model's folder, and then removes the weights of an earlier export.
+
+    `further` has the contents of more files for it, by their paths.
+    """
+    folders = model_export.folders_for(at, tree, further or {})
+    # Each checks its tensors, so that none is written if another is refused.
+    for weights in [_Weights(each, metadata, max_shard_bytes) for each in folders]:
+        _write_folder(weights)
 
 
-def write(at: Location, tree: Tree, metadata: dict[Any, Any], *, max_shard_bytes: int = 5 * 10**9) -> None:
-    """Writes the tree as safetensors shards and an index, and then removes those of an earlier export."""
-    stem = pretrained.stem_in(at)
-    single, index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
-    shards = flat.share_by_size(_with_dots(flat.table(tree, FORMAT, dotted=True)), max_shard_bytes)
-    contents = [safetensors.Contents(shard, metadata, FORMAT) for shard in shards]
-    outputs: list[Any] = [None] * len(shards)
+class _Weights:
+    """The safetensors files of one folder, which are first written under temporary names."""
 
-    def names_of(attempt: int) -> list[str]:
-        start = f"{stem}-new{attempt}" if attempt else stem
-        return [
-            f"{start}-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)
-        ]
+    def __init__(self, folder: ModelFolder, metadata: dict[Any, Any], max_shard_bytes: int) -> None:
+        self.folder = folder
+        is_adapter = folder.stem == pretrained.ADAPTER  # peft reads no shards.
+        self._shards = [folder.tensors] if is_adapter else flat.share_by_size(folder.tensors, max_shard_bytes)
+        self._contents = [safetensors.Contents(shard, metadata, FORMAT) for shard in self._shards]
+        self._outputs: list[Any] = [None] * len(self._shards)
 
-    def index_for(names: Sequence[str]) -> bytes:
-        size = sum(tensor.nbytes for shard in shards for tensor in shard.values())
-        homes = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
-        return json.dumps({"metadata": {"total_size": size}, "weight_map": homes}, indent=2).encode()
+    def write(self, export: Export) -> None:
+        def write_shard(number: int) -> None:
+            with export.create(self._contents[number].size) as output:
+                self._contents[number].write(output)
+            self._outputs[number] = output
 
-    def write_shard(number: int) -> None:
-        with export.create(contents[number].size) as output:
-            contents[number].write(output)
-        outputs[number] = output
+        run_tasks([partial(write_shard, number) for number in range(len(self._shards))])
 
-    with Export(at.folder, is_exported) as export:
-        run_tasks([partial(write_shard, number) for number in range(len(shards))])
+    def commit(self, export: Export) -> None:
+        stem, outputs = self.folder.stem, self._outputs
+        single, index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
+        if stem == pretrained.ADAPTER:  # Other weights in its folder may be its base model's.
+            export.commit(outputs[0], single)
+            return
         # transformers prefers the single file, so its arrival or its removal is the commit. diffusers
         # prefers the index.
-        if len(shards) > 1:
-            kept = [index, *export.commit_set(outputs, index, names_of, index_for)]
+        if len(outputs) > 1:
+            kept = [index, *export.commit_set(outputs, index, self._names_of, self._index_for)]
         elif stem == pretrained.DIFFUSERS:
             kept = [single]
             export.commit(outputs[0], single)
@@ -247,5 +261,44 @@ def write(at: Location, tree: Tree, metadata: dict[Any, Any], *, max_shard_bytes
         else:
             kept = [index, single]
             export.commit(outputs[0], single)
-            export.commit_bytes(index_for([single]), index)
-        export.remove(name for name in at.folder.names() if is_exported(name) and name not in kept)
+            export.commit_bytes(self._index_for([single]), index)
+        names = self.folder.at.folder.names()
+        export.remove(name for name in names if _EXPORTED.fullmatch(name) and name not in kept)
+
+    def _names_of(self, attempt: int) -> list[str]:
+        start, count = self.folder.stem + (f"-new{attempt}" if attempt else ""), len(self._shards)
+        return [f"{start}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+
+    def _index_for(self, names: Sequence[str]) -> bytes:
+        size = sum(tensor.nbytes for tensor in self.folder.tensors.values())
+        homes = {key: name for name, shard in zip(names, self._shards, strict=True) for key in shard}
+        return json.dumps({"metadata": {"total_size": size}, "weight_map": homes}, indent=2).encode()
+
+
+def _write_folder(weights: _Weights) -> None:
+    """Writes everything, and only then commits it.
+
+    Weights and config cannot be replaced in one step, and one model's weights may load with another's config.
+    So a config that changes is removed first and comes back last: in between, the folder does not load.
+    """
+    at, files = weights.folder.at, dict(weights.folder.files)
+    main = ADAPTER_CONFIG if weights.folder.stem == pretrained.ADAPTER else CONFIG
+    config = files.pop(main, None)
+    is_new = config is not None and not pretrained.has_contents(at.inside(main), config)
+    with Export(at.folder, is_exported) as export:
+        weights.write(export)
+        outputs = {}
+        for name, data in (files | ({main: config} if is_new else {})).items():
+            if data is not None and "/" not in name:
+                with export.create(len(data)) as outputs[name]:
+                    outputs[name].write(data)
+        export.remove([main] if is_new else [])
+        weights.commit(export)
+        export.remove(name for name, data in files.items() if data is None)
+        for path, data in files.items():
+            if data is not None and "/" in path:
+                subfolder, name = path.split("/")
+                with single_file(at.inside(subfolder).inside(name), len(data)) as output:
+                    output.write(data)
+        for name, output in outputs.items():
+            export.commit(output, name)

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorkeep.errors import MismatchError, UnsupportedError
-from tensorkeep.tree import roles
-from tensorkeep.tree.entry import Entry
+from tensorkeep.tree import pretrained, roles
+from tensorkeep.tree.entry import Entry, Tensor
 from tensorkeep.tree.nodes import Branch, Node, join, root_key
 
 _MOST_ALIASES = 100_000
@@ -109,7 +109,7 @@ def _insert(route: Route, branches: dict[tuple[str, ...], Branch], taken: dict[s
     branch, key, held = branches[()], "", ""
     for number, (old, name) in enumerate(steps, 1):
         if old and not held and not branch.children:
-            branch.kind, branch.notes = old.kind, old.notes
+            branch.kind, branch.notes = old.kind, _notes_after_view(old)
         key, name = join(key, name), join(held, name) if held else name
         if number == len(steps):
             node = route.node
@@ -122,6 +122,16 @@ def _insert(route: Route, branches: dict[tuple[str, ...], Branch], taken: dict[s
             if texts not in branches:
                 branches[texts] = branch.children[name] = Branch("dict", {})
             branch = branches[texts]
+
+
+def _notes_after_view(old: Branch) -> dict[str, Any]:
+    """Returns a branch's notes. A model's gain its tensors' shapes, which show what views have changed."""
+    record = pretrained.record_of(old) if pretrained.NOTE in old.notes else None
+    if not record or record.shapes or (record.library == pretrained.PEFT and not record.is_read):
+        return old.notes
+    tensors = ((key, node) for key, node, _ in routes_of(old) if isinstance(node, Tensor))
+    shapes = {key.replace("/", "."): list(node.shape or ()) for key, node in tensors}
+    return old.notes | {pretrained.NOTE: old.notes[pretrained.NOTE] | {"shapes": shapes}}
 
 
 def _new_steps(route: Route) -> list[Step]:

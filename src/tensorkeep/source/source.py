@@ -287,14 +287,17 @@ class Source(Mapping[str, Entry]):
 
         Args:
             averages: The prefix of the averages, such as "ema/module" for torch's `AveragedModel`. By default
-                the average of `K` is `K/ExponentialMovingAverage`, as in TensorFlow.
-            weights: The prefix of the weights, such as "model". By default it is the root.
+                the average of `K` is `K/ExponentialMovingAverage`, as in TensorFlow, or else is in the
+                `shadow_params` of the one `EMAModel` of diffusers.
+            weights: The prefix of the weights, such as "model". By default it is the root, or the one model
+                that an `EMAModel` fits.
 
         Returns:
             A new `Source`.
 
         Raises:
-            MismatchError: If no weight has an average, or an average has another shape than its weight.
+            MismatchError: If no weight has an average, or an average has another shape than its weight. Also
+                if an `EMAModel`'s averages, which have no names, could belong to other weights too.
             UnsupportedError: If such a weight is a sparse or quantized tensor.
 
         Example:

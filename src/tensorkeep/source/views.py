@@ -8,7 +8,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from tensorkeep.errors import MismatchError, UnsupportedError, first_few
-from tensorkeep.source import reshaping
+from tensorkeep.source import reshaping, shadows
 from tensorkeep.source.routes import Index, Route, routes_of, slashed, tree_from
 from tensorkeep.tree import casts, derived
 from tensorkeep.tree.dtypes import as_dtype, is_float
@@ -230,6 +230,7 @@ def ema(table: Table, averages: str | None, weights: str | None) -> Tree:
         for route in reversed(live)
         if isinstance(route.node, Tensor) and slashed(route.key) in by_weight
     }
+    found = found or shadows.paired(table.index, averages, weights)
     refuse_compounds(route for route in live if route.node in found)
     if not found:
         raise table.nothing(_no_averages(table, averages, weights))

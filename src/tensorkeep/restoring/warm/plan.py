@@ -70,6 +70,10 @@ class WarmPlan(RestorePlan):
         """The stored nodes that are used, and those that views compute them from. Match first."""
         return self.used.union(*map(derived.origins, self.used))
 
+    def is_excused(self, place: Node) -> bool:
+        """Says whether a place is not expected in the source, as the base model is not in an adapter's."""
+        return place in self._excused and place not in self.taken
+
     def taken_tensors(self) -> list[Tensor]:
         """Returns every stored tensor that will be read."""
         return [*(stored for stored, _ in (*self.fills, *self._corners)), *self.claims.tensors]

@@ -28,7 +28,7 @@ class Row(NamedTuple):
     shape: tuple[int, ...] | None
     is_loaded: bool
     owner: object  # It is the same for all keys of a tie.
-    is_optional: bool = False  # It lies inside an open place, and would not be missed.
+    is_optional: bool = False  # It would not be missed, as inside an open place.
 
     def __str__(self) -> str:
         return f"name = {printable(self.key)}, shape = {self.shape}" + (
@@ -132,7 +132,7 @@ def _rows(plan: WarmPlan) -> Iterator[Row]:
             is_loaded = node in filled or key in restored or (stored in plan.used and key not in plan.skipped)
             # A lazy parameter has no shape of its own yet.
             known = node if node.shape or not isinstance(stored, Tensor) or not is_loaded else stored
-            yield Row(key, known.shape, is_loaded, node)
+            yield Row(key, known.shape, is_loaded, node, is_optional=plan.is_excused(node))
     for key in plan.restored:
         if key not in listed and (stored := plan.stored.find(plan.stored_key(key))) in plan.claims.tensors:
             yield Row(key, stored.shape, True, stored, is_optional=True)

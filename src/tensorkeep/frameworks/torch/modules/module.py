@@ -10,7 +10,7 @@ from torch.nn import Module
 from tensorkeep.contract.places import Builder, Order, Place, Plan, Walk
 from tensorkeep.errors import CheckpointError, first_few, warn
 from tensorkeep.frameworks.torch import private
-from tensorkeep.frameworks.torch.modules import attributes, dropped_values, lora
+from tensorkeep.frameworks.torch.modules import attributes, dropped_values, lora, peft_restore, pretrained
 from tensorkeep.frameworks.torch.modules.attributes import Attribute
 from tensorkeep.frameworks.torch.modules.contents import ModuleContents
 from tensorkeep.frameworks.torch.modules.loading import load_through_torch
@@ -28,6 +28,9 @@ def describe_module(module: Module, key: str, walk: Walk) -> Place:
     """Returns the place of a module, and visits all that it holds."""
     place = walk.remember(ModulePlace(module, key))
     place.contents.visit(walk)
+    if walk.saving:
+        pretrained.note_models(place.contents)
+        pretrained.note_untrained(place.contents)
     return place
 
 
@@ -47,6 +50,7 @@ class ModulePlace(SubmodulePlace):
 
     def match(self, stored: Node, key: str, plan: Plan) -> None:
         self.stored = self.stored or stored
+        peft_restore.match_adapters(self.contents, stored, key, plan)
         super().match(stored, key, plan)
         contents = self.contents
         if contents.copied:
