@@ -1,10 +1,10 @@
 """An adapter goes from peft's files into a model, and from a model into such files, exactly or not at all."""
 
 import json
+import os
 import warnings
 
 import pytest
-from helpers import snapshot
 from tiny_models import logits_of, tiny_lm
 
 import tensorkeep as tk
@@ -77,7 +77,7 @@ def test_each_method_goes_both_ways(tmp_path, kind, is_tied, caplog):
 
     tk.save(tmp_path / "c", {"model": model, "step": 1})
     tk.save(tmp_path / "ours", tk.open(tmp_path / "c").select("model"), format="huggingface")
-    assert set(snapshot(tmp_path / "ours")) >= {"adapter_config.json", "adapter_model.safetensors"}
+    assert sorted(os.listdir(tmp_path / "ours")) == ["adapter_config.json", "adapter_model.safetensors"]
     assert_loads(tmp_path / "ours", model, base(tie_word_embeddings=is_tied))
     if kind in ("lora", "dora", "copies", "ia3", "prompt"):
         assert set(tk.open(tmp_path / "ours")) == set(tk.open(tmp_path / "theirs"))
@@ -183,6 +183,8 @@ def test_a_merged_adapter_counts_once(tmp_path, kind):
     whole = model.merge_and_unload()
     tk.save(tmp_path / "b", whole, format="huggingface")
     assert torch.equal(logits_of(type(whole).from_pretrained(tmp_path / "b")), logits_of(whole))
+    with pytest.raises(tk.UnsupportedError, match="a folder of its own"):
+        tk.save(tmp_path / "b", adapted(1, kind), format="huggingface")
 
 
 def test_trained_weights_of_the_base_go_along(tmp_path):

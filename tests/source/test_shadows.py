@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import tiny_models  # noqa: F401  # It keeps the libraries offline.
 
 import tensorkeep as tk
 from tensorkeep.cli import main
@@ -60,8 +61,7 @@ def test_a_torch_file_is_right_or_refused(tmp_path):
         try:
             tk.restore(tk.open(tmp_path / "c.pt").ema("ema", "net").select("net"), fresh)
         except tk.MismatchError as error:
-            assert "may belong to" in str(error)
-            outcomes.add("refused")
+            outcomes.add("refused" if "may belong to" in str(error) else str(error))
         else:
             torch.testing.assert_close(fresh.state_dict(), model.state_dict(), rtol=0, atol=0)
             outcomes.add("right")

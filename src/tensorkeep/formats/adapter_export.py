@@ -37,7 +37,7 @@ def adapters_of(tree: Tree, record: Record) -> dict[str, Adapter]:
         if owner := adapter_names.owner_of(name, record.holders, record.configs, record.prefix):
             owned.setdefault(owner.adapter, {})[name] = owner.in_file
     if not owned:
-        raise _refusal(f"none of its tensors is left under its name. There are {first_few(routes, 3)}")
+        raise _refusal(f"none of its tensors is left under its name. There are {first_few(list(routes), 3)}")
     shared = _of_base(routes, record, {name for each in owned.values() for name in each})
     adapters = {}
     for adapter, names in owned.items():

@@ -89,6 +89,7 @@ def _true_record(tree: Tree) -> Record | None:
 def _adapter_folders(
     at: Location, adapters: dict[str, Adapter], further: Mapping[str, bytes]
 ) -> list[ModelFolder]:
+    pretrained.check_adapter_folder(at)
     # Beside a config.json, transformers would look for the base model in this folder.
     beside = {name: data for name, data in further.items() if name != CONFIG}
     folders = []
@@ -142,8 +143,8 @@ def _fits(at: Location, tensors: dict[str, Tensor], record: Record) -> bool:
     if own and shapes.keys().isdisjoint(own.values()):
         raise UnsupportedError(
             f"Cannot save to {at}: from_pretrained would find none of the model's weights. It looks for "
-            f"{first_few(own, 2)}, and the views give {first_few(tensors, 2)}. Only --select the model, "
-            "or save to a .safetensors file."
+            f"{first_few(list(own), 2)}, and the views give {first_few(list(tensors), 2)}. "
+            "Only --select the model, or save to a .safetensors file."
         )
     changed = [
         name

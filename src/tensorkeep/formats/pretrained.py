@@ -58,6 +58,13 @@ def check_file(at: Location) -> None:
         raise _passed_over(at, f"the shards of {index!r}", "Save to its folder, with format='huggingface'")
 
 
+def check_adapter_folder(folder: Location) -> None:
+    """Raises if a whole model is in the way. It may be the adapter's base or an older, merged export."""
+    names = folder.names or []
+    if ADAPTER_CONFIG not in names and (whole := next(filter(_WEIGHTS.fullmatch, names), None)):
+        raise _passed_over(folder, f"{whole!r} beneath the adapter", "Give the adapter a folder of its own")
+
+
 def is_adapter(at: Location) -> bool:
     """Says whether this is the file of an adapter's weights, with its config beside it."""
     return at.name in _ADAPTER_FILES and at.head is not None and at.parent.has(ADAPTER_CONFIG)

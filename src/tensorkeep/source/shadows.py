@@ -31,7 +31,7 @@ def paired(index: Index, averages: str | None, weights: str | None) -> dict[Node
         return {}
     if len(lists) > 1:
         raise MismatchError(
-            f"There are averages under {first_few(lists)}. Say which: ema(averages, weights)."
+            f"There are averages under {first_few(list(lists))}. Say which: ema(averages, weights)."
         )
     ((prefix, shadows),) = lists.items()
     if weights is not None:
@@ -42,7 +42,7 @@ def paired(index: Index, averages: str | None, weights: str | None) -> dict[Node
             fitting[model] = _pairs(shadows, index.beneath(model), prefix, model)
     if len(fitting) != 1:
         raise MismatchError(
-            f"The averages under {prefix!r} fit {first_few(fitting) or 'no model for certain'}. "
+            f"The averages under {prefix!r} fit {first_few(list(fitting)) or 'no model for certain'}. "
             f"Say whose they are: ema({prefix!r}, weights)."
         )
     return fitting.popitem()[1]

@@ -41,7 +41,7 @@ def obstacle(config: Mapping[str, Any], names_in_file: Collection[str | None]) -
     """Returns why an adapter's files cannot be had by renaming its tensors, or `None` if they can."""
     method = config.get("peft_type")
     if method not in METHODS:
-        return f"the files of a {method!s:.40} adapter are not known to tensorkeep"
+        return f"the files of a {getattr(method, 'value', method)!s:.40} adapter are not known to tensorkeep"
     if None in names_in_file:
         return "an adapter's files hold the output of its prompt encoder, and not that encoder's weights"
     if method == "ADALORA" and config.get("rank_pattern"):

@@ -1,4 +1,4 @@
-"""Wrote the checkpoint `pretrained`, which has the notes of the Hugging Face libraries. Do not run it again."""
+"""Wrote the checkpoint `pretrained`, with the notes of the Hugging Face libraries. Never rewrite it."""
 
 from pathlib import Path
 

@@ -26,10 +26,14 @@ def models_in(contents: ModuleContents) -> list[PeftModel]:
     wrapper = getattr(sys.modules["peft.peft_model"], "PeftModel", ())
     found: list[PeftModel] = []
     done: tuple[str, ...] = ()
-    for prefix, (module, *_) in contents.structure.parts.items():
-        is_wrapper = isinstance(module, wrapper)
-        if (is_wrapper or type(vars(module).get("peft_config")) is dict) and not prefix.startswith(done):
-            model = PeftModel(contents, prefix, is_wrapper)
+    parts = contents.structure.parts
+    wrappers = [prefix for prefix, part in parts.items() if isinstance(part.module, wrapper)]
+    for prefix, part in parts.items():
+        is_injected = type(vars(part.module).get("peft_config")) is dict and not any(
+            each.startswith(prefix) for each in wrappers
+        )
+        if (is_injected or prefix in wrappers) and not prefix.startswith(done):
+            model = PeftModel(contents, prefix, is_wrapper=not is_injected)
             if model.owners and prefix in contents.submodules:  # A merged and unloaded model has none.
                 found.append(model)
                 done += (prefix,)
@@ -39,7 +43,7 @@ def models_in(contents: ModuleContents) -> list[PeftModel]:
 class PeftModel:
     """One live model with adapters. Its names are dotted, and relative to its `prefix` in the module."""
 
-    def __init__(self, contents: ModuleContents, prefix: str, is_wrapper: bool) -> None:
+    def __init__(self, contents: ModuleContents, prefix: str, *, is_wrapper: bool) -> None:
         self.prefix = prefix
         cut, parts = len(prefix), contents.structure.parts
         self._modules: dict[str, Any] = {

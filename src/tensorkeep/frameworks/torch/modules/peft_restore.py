@@ -108,7 +108,7 @@ class _Match:
             self._refuse_leftovers(placed)
 
     def _obstacle(self, adapter: str, config: dict[str, Any]) -> str | None:
-        ours, own = self._model.config(adapter), self._model.tensors_of(adapter)
+        ours, own = vars(self._model.adapters[adapter]), self._model.tensors_of(adapter)
         for each in (ours, ours | config):
             if reason := adapter_names.obstacle(each, own.values()):
                 return f"{reason}. Load them with peft"

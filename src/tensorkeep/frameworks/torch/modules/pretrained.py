@@ -103,7 +103,7 @@ def _of_adapters(model: PeftModel) -> Record:
 
 def _own_class(model: Module) -> type:
     """Returns the model's class, and not the subclass that FSDP2 has given it."""
-    return next(cls for cls in type(model).__mro__ if not cls.__module__.startswith(private.FSDP2_PACKAGES))
+    return next(cls for cls in type(model).__mro__ if not cls.__module__.startswith("torch.distributed."))
 
 
 def _class_name(model: Module) -> str:
