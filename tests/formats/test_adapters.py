@@ -158,6 +158,24 @@ def test_files_of_another_adapter_are_refused(tmp_path, settings, reason, fill):
         fill(tmp_path, adapted(2, **settings))
 
 
+def test_a_damaged_config_stops_only_what_needs_it(tmp_path):
+    adapted(1).save_pretrained(tmp_path)
+    (tmp_path / "adapter_config.json").write_text('{"r": 2')
+    assert len(tk.load(tmp_path)) == 4
+    with pytest.raises(tk.MismatchError, match="is damaged"):
+        tk.restore(tmp_path, adapted(2))
+    with pytest.raises(tk.UnsupportedError, match="is damaged"):
+        tk.save(tmp_path / "out", tk.open(tmp_path), format="huggingface")
+
+
+def test_a_run_does_not_resume_with_another_alpha(tmp_path):
+    with tk.CheckpointManager(tmp_path) as manager:
+        manager.save(1, {"model": adapted(1)})
+        with pytest.raises(tk.MismatchError, match="was 8, and is now 16"):
+            manager.resume({"model": adapted(2, lora_alpha=16)})
+        assert manager.resume({"model": adapted(2, lora_alpha=16)}, settings="live") == 1
+
+
 def test_what_renaming_cannot_give_is_refused(tmp_path):
     configs = [peft.PromptEncoderConfig(encoder_hidden_size=4, **PROMPT), peft.VeraConfig(r=2, **TARGETS)]
     for config in configs:

@@ -25,6 +25,8 @@ class Adapter(NamedTuple):
 
 def adapters_of(tree: Tree, record: Record) -> dict[str, Adapter]:
     """Returns each adapter by its subfolder. That is empty for a lone one, and for "default"."""
+    if record.failure and record.is_read:
+        raise _refusal("its adapter_config.json is damaged. Copy it again")
     if record.failure:
         raise _refusal(f"its config could not be recorded ({record.failure}). Use its save_pretrained()")
     routes = {

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import re
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
-from tensorkeep.errors import CorruptError, UnsupportedError
+from tensorkeep.errors import UnsupportedError
 from tensorkeep.formats.common.location import Location
 from tensorkeep.tree import pretrained as notes
 from tensorkeep.tree.pretrained import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Record
@@ -77,18 +78,18 @@ def notes_for(weights: Location, *, is_alone: bool) -> dict[str, Any]:
     """
     if is_adapter(weights):
         name = weights.parent.name  # peft names the folder after any adapter but the default one.
-        text = _text_of(weights.beside(ADAPTER_CONFIG))
-        if not parsed(text):
-            raise CorruptError(f"{weights.beside(ADAPTER_CONFIG)} is no JSON object. Copy it again.")
-        return {notes.NOTE: Record(notes.PEFT, {name: _compact(text)}, is_read=True).as_note()}
+        text = _compact(weights.beside(ADAPTER_CONFIG))
+        # The weights can be read without it, so only what needs the config reports its damage.
+        found = Record(notes.PEFT, {name: text}) if text else Record(notes.PEFT, failure="CorruptError")
+        return {notes.NOTE: replace(found, is_read=True).as_note()}
     if is_alone or not _WEIGHTS.fullmatch(weights.name.removesuffix(".index.json")):
         return {}
-    texts = {name: _text_of(weights.beside(name)) for name in (CONFIG, GENERATION_CONFIG)}
+    texts = {name: _compact(weights.beside(name)) for name in (CONFIG, GENERATION_CONFIG)}
     config = parsed(texts[CONFIG])
     if not config.keys() & {"model_type", "_diffusers_version"}:
         return {}
     library = notes.DIFFUSERS if "_diffusers_version" in config else notes.TRANSFORMERS
-    configs = {name: _compact(text) for name, text in texts.items() if parsed(text)}
+    configs = {name: text for name, text in texts.items() if text}
     return {notes.NOTE: Record(library, configs, is_read=True).as_note()}
 
 
@@ -102,7 +103,7 @@ def has_contents(at: Location, data: bytes) -> bool:
     return bool(old := parsed(_text_of(at))) and old == parsed(data)
 
 
-def parsed(text: bytes) -> dict[str, Any]:
+def parsed(text: bytes | str) -> dict[str, Any]:
     """Returns a JSON object, or an empty dict for anything else."""
     with suppress(ValueError, RecursionError):
         config = json.loads(text)
@@ -110,8 +111,11 @@ def parsed(text: bytes) -> dict[str, Any]:
     return {}
 
 
-def _compact(text: bytes) -> str:
-    return notes.as_text(parsed(text))
+def _compact(at: Location) -> str:
+    """Returns a config as a record holds it, or nothing if it is missing or cannot be read."""
+    with suppress(RecursionError):
+        return notes.as_text(config) if (config := parsed(_text_of(at))) else ""
+    return ""
 
 
 def _text_of(at: Location) -> bytes:

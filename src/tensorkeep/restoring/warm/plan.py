@@ -70,7 +70,7 @@ class WarmPlan(RestorePlan):
         """The stored nodes that are used, and those that views compute them from. Match first."""
         return self.used.union(*map(derived.origins, self.used))
 
-    def is_excused(self, place: Node) -> bool:
+    def is_excused(self, place: Any) -> bool:
         """Says whether a place is not expected in the source, as the base model is not in an adapter's."""
         return place in self._excused and place not in self.taken
 

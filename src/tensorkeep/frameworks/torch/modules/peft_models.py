@@ -123,7 +123,7 @@ class PeftModel:
 
     def _is_resized(self) -> bool:
         """Says whether the vocabulary has another size than the model was published or built with."""
-        config = getattr(self.base, "config", None)
+        config: Any = getattr(self.base, "config", None)
         size = _vocabulary_size(config.to_dict()) if hasattr(config, "to_dict") else None
         published = _PUBLISHED_SIZES.made(self.base, lambda: _published_size(self.base))
         if published is not None:

@@ -96,7 +96,7 @@ class _Match:
                 plan.redirect(self._live_key(name), found[0])
                 placed.add(found[1])
             elif is_of_base and not model.is_trained(name):
-                plan.excuse(self._contents.places[model.prefix + name])
+                plan.excuse(self._contents.places[model.prefix + name])  # type: ignore[arg-type]
             # peft writes a copy a second time if it is an embedding or a bias.
             spare = name.replace(f"{adapter_names.COPIES}.{adapter}.", f"{adapter_names.COPIES}.")
             if spare != name and (found := self._find(model.file_prefix + spare)):
@@ -109,6 +109,8 @@ class _Match:
 
     def _obstacle(self, adapter: str, config: dict[str, Any]) -> str | None:
         ours, own = vars(self._model.adapters[adapter]), self._model.tensors_of(adapter)
+        if self._record and self._record.is_read and self._record.failure:
+            return f"the {pretrained.ADAPTER_CONFIG} beside these weights is damaged. Copy it again"
         for each in (ours, ours | config):
             if reason := adapter_names.obstacle(each, own.values()):
                 return f"{reason}. Load them with peft"
