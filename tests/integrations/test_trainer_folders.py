@@ -231,3 +231,22 @@ def test_killed_run_ends_as_an_unbroken_one(tmp_path):
     resumed = trained(tmp_path / "a", resume=True, save_total_limit=1, max_steps=6)
     assert_same_run(resumed, trained(tmp_path / "b", max_steps=6))
     assert os.listdir(tmp_path / "a") == ["checkpoint-6"]
+
+
+def resized():
+    (model := tiny_gpt()).resize_token_embeddings(260, mean_resizing=False)
+    return model
+
+
+@pytest.mark.parametrize("base", [None, tiny_gpt, resized])
+def test_run_exports_a_folder_that_loads(tmp_path, capsys, base):
+    trainer = trained(run := tmp_path / "run", model=lambda: with_lora(base()) if base else tiny_gpt(), max_steps=2)
+    (with_lora(tiny_gpt()) if base else tiny_gpt()).save_pretrained(run)  # as `save_model` does
+    out = tmp_path / "out"
+    assert command(capsys, "convert", run, out, "--select", "model", "--format", "huggingface")[0] == 0
+    torch.manual_seed(0)
+    if base:
+        loaded = pytest.importorskip("peft").PeftModel.from_pretrained(base(), out)
+    else:
+        loaded = type(trainer.model).from_pretrained(out)
+    assert_same_weights(loaded, trainer.model)

@@ -49,6 +49,14 @@ class TrainerOverrides(Trainer):  # type: ignore[misc]
     __work: str | None = None  # the folder that the stock Trainer takes for `output_dir` during a save
     __is_finished = __loop_is_saving = False
 
+    def __init__(self, model: Any = None, args: Any = None, *arguments: Any, **options: Any) -> None:
+        with ExitStack() as stack:
+            # The stock Trainer cannot save the optimizer of a model that was sharded as it loaded, and refuses.
+            if args and getattr(model, "is_distributed_loading_by_transformers", False):
+                stack.callback(setattr, args, "save_only_model", args.save_only_model)
+                args.save_only_model = True
+            super().__init__(model, args, *arguments, **options)
+
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         _refuse_unsupported(self)
         self.__call = TrainCall(self)

@@ -17,8 +17,10 @@ from tensorkeep.errors import MismatchError, first_few
 from tensorkeep.frameworks import active_adapters
 from tensorkeep.saving.capture import Capture
 from tensorkeep.state.walk import StateWalk
+from tensorkeep.tree import adapter_names
 from tensorkeep.tree.entry import Tensor
 from tensorkeep.tree.nodes import Node, Tree, join
+from tensorkeep.tree.pretrained import PEFT, Record, record_of
 from tensorkeep.tree.ranks import common_edges
 
 _PART_BYTES = 16 << 10
@@ -85,6 +87,16 @@ class Base:
             )
 
 
+def _goes_with_adapter(record: Record | None, key: str) -> bool:
+    """Says whether an export of the adapter has this tensor, as it has resized embeddings."""
+    name = key.removeprefix(f"{MODEL}/").replace("/", ".")
+    if record is None or record.library != PEFT:
+        return False
+    return name in (*record.needed, *record.wanted) or bool(
+        adapter_names.owner_of(name, record.holders, record.configs, record.prefix)
+    )
+
+
 def without_known(capture: Capture, files: Mapping[Any, Tensor], base: Base, call: Call) -> Capture:
     """Returns the capture with a stand-in for each tensor of the model that need not be stored.
 
@@ -97,11 +109,13 @@ def without_known(capture: Capture, files: Mapping[Any, Tensor], base: Base, cal
     def decide() -> dict[str, list[str]]:
         homes = {tensor: list(label) for label, tensor in files.items()}
         trained = {tensor for updater in walk.updaters for tensor in updater.tensors()}
-        found = {}
+        record, found = record_of(walk.root.children[MODEL]), {}
         for key, tensor in tensors.items():
             if tensor in homes:
                 found[key] = homes[tensor]
-            elif tensor not in trained and (sample := base.sample_if_unchanged(key, tensor)):
+            elif tensor in trained or _goes_with_adapter(record, key):
+                continue
+            elif sample := base.sample_if_unchanged(key, tensor):
                 found[key] = [sample]
         return found
 
