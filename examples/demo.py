@@ -42,7 +42,7 @@ def run_to_the_end(command: list[str]) -> None:
     steps = [line for line in lines if line.startswith("step ")]
     print(f"  from {steps[0]}\n  to   {steps[-1]}")
     for line in lines:
-        if line.startswith("saved "):
+        if line.startswith(("saved ", "generated ")):
             print(f"  {line}")
 
 
@@ -58,22 +58,24 @@ def kill_in_mid_epoch(command: list[str]) -> None:
 
 def kill_during_a_save(command: list[str], run: Path) -> None:
     def half_written() -> set[Path]:
+        """The steps that have data files and are not committed. A Trainer's are in a folder of their own."""
         with suppress(FileNotFoundError):  # retention is at work too
-            files = [file for folder in run.iterdir() for file in folder.glob("*.safetensors")]
-            return {file for file in files if not (file.parent / "manifest.json").exists()}
+            latest = sorted(run.glob("step-*"))[-1:]
+            steps = [each for each in latest if not (each / "manifest.json").exists()]
+            return {
+                each for each in (*steps, *run.glob("_*/checkpoint-*")) if any(each.glob("*.safetensors"))
+            }
         return set()
 
-    earlier = set(run.glob("*/*"))
+    earlier = half_written()
     with training(command) as trainer:
         print(f"  resumed at {trainer.stdout.readline().strip()}")
         while trainer.poll() is None:
             if half_written() - earlier:
                 trainer.send_signal(signal.SIGSTOP)  # to be sure that the save is still unfinished
                 time.sleep(0.05)
-                if caught := [
-                    file.parent for file in half_written() - earlier if file.parent == max(run.iterdir())
-                ]:
-                    print(f"  SIGKILL while {caught[0].name} was being written")
+                if caught := half_written() - earlier:
+                    print(f"  SIGKILL while {caught.pop().name} was being written")
                     return
                 trainer.send_signal(signal.SIGCONT)
             time.sleep(0.0002)
@@ -95,7 +97,7 @@ def compare(unbroken: Path, killed: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "example", nargs="?", default="language_model", choices=["language_model", "finetune", "lora"]
+        "example", nargs="?", default="language_model", choices=["language_model", "finetune", "lora", "sft"]
     )
     options, passed_on = parser.parse_known_args()
     script = Path(__file__).with_name(f"{options.example}.py")

@@ -56,6 +56,16 @@ def test_lora_on_a_tiny_model_of_the_same_architecture(tmp_path):
     assert 0 < max(shares[3:]) < 0.1
 
 
+@pytest.mark.processes
+@needs_signals
+def test_sft_on_a_tiny_model_of_the_same_architecture(tmp_path):
+    pytest.importorskip("trl")
+    save_tiny_gpt(tmp_path)
+    printed = run_demo("sft", f"--model={tmp_path}", "--steps=60", "--save-every=4")
+    first, second = re.findall("generated '(Called when the instance.+)", printed)
+    assert first == second
+
+
 def test_warm_starting_a_tiny_model_of_the_same_architecture(tmp_path, monkeypatch, capsys):
     from transformers import BertConfig, BertModel
 

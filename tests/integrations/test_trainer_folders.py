@@ -179,6 +179,25 @@ def test_command_takes_the_folder_as_a_run(run, unbroken, capsys, tmp_path):
     assert command(capsys, "ls", run)[0] == 1
 
 
+def test_prune_spares_the_best_and_the_latest(unbroken, tmp_path, capsys):
+    shutil.copytree(unbroken.args.output_dir, run := tmp_path / "run")
+    for step in (1, 7):
+        tiny_gpt().save_pretrained(run / f"checkpoint-{step}")
+    assert "Nothing has been deleted" in command(capsys, "prune", run, "--keep-last", "1")[1]
+    assert steps_in(run) == [1, 2, 4, 6, 7]
+    assert command(capsys, "prune", run, "--keep-last", "1", "--yes")[0] == 0
+    assert steps_in(run) == [*sorted({unbroken.state.best_global_step, 6}), 7]
+
+
+def test_prune_takes_a_damaged_step_and_never_the_last_whole_one(run, capsys):
+    flip(run / "checkpoint-4/model.safetensors")
+    assert command(capsys, "prune", run, "--keep-last", "1", "--yes")[0] == 0
+    assert os.listdir(run) == ["checkpoint-2"]
+    flip(run / "checkpoint-2/model.safetensors")
+    assert command(capsys, "prune", run, "--yes")[0] == 1
+    assert os.listdir(run) == ["checkpoint-2"]
+
+
 def test_stock_folder_is_a_run_too(tmp_path, capsys):
     trainer = trained(tmp_path, Stock, max_steps=4)
     assert [row["step"] for row in json.loads(command(capsys, "ls", tmp_path, "--json")[1])] == [2, 4]
@@ -240,7 +259,9 @@ def resized():
 
 @pytest.mark.parametrize("base", [None, tiny_gpt, resized])
 def test_run_exports_a_folder_that_loads(tmp_path, capsys, base):
-    trainer = trained(run := tmp_path / "run", model=lambda: with_lora(base()) if base else tiny_gpt(), max_steps=2)
+    trainer = trained(
+        run := tmp_path / "run", model=lambda: with_lora(base()) if base else tiny_gpt(), max_steps=2
+    )
     (with_lora(tiny_gpt()) if base else tiny_gpt()).save_pretrained(run)  # as `save_model` does
     out = tmp_path / "out"
     assert command(capsys, "convert", run, out, "--select", "model", "--format", "huggingface")[0] == 0

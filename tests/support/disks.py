@@ -116,6 +116,10 @@ class Forgetful:
         choices = [lambda _: 0, lambda _: -1]
         for one in open_questions:
             choices += [lambda each, one=one: -(each is one), lambda each, one=one: -(each is not one)]
+        if any(len(each) > 2 for each in open_questions):  # A name that has changed twice may be in between.
+            choices += [
+                lambda each, one=one: int(each is not one and len(each) > 1) for one in open_questions
+            ]
         choices += [lambda each: self._rng.randrange(len(each))] * self._tries
         for choose in choices:
             self.images[self._image(self._root.stat().st_ino, choose)] = self.promised

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import closing, redirect_stderr, redirect_stdout, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +22,11 @@ from disks import MACHINE
 
 import tensorkeep as tk
 from tensorkeep import api, cli
-from tensorkeep.distributed import ProcessGroup
+from tensorkeep.catalog.trainer import commit
+from tensorkeep.distributed import Call, ProcessGroup
+from tensorkeep.integrations.trainer.saving import TrainerDestination, WeightFile
+from tensorkeep.integrations.trainer.weights import Base
+from tensorkeep.saving.save import save as save_pipeline
 from tensorkeep.storage.local import LocalFolder
 
 
@@ -221,6 +225,58 @@ def save_for_lightning(root, version):
     LightningCheckpointIO().save_checkpoint(state_of(version), place(root))
 
 
+def save_for_trainer(root, version, step=None):
+    """What `TrainerMixin` does around the Trainer's own save, which here is two small files."""
+    run, state = LocalFolder(str(place(root))), state_of(version)
+    commit.recover(run)
+    new = commit.NewCheckpoint(run, commit.new_work_name(), step or version)
+    destination = TrainerDestination(new, Base(None, has_adapter=False), {}, 1, False, 0)
+    destination.files["model.safetensors"] = WeightFile({"a": state["a"]}, {})
+    with destination:
+        new.folder.child("more").make(durably=False)
+        write_unsynced(new.folder, "trainer_state.json")
+        write_unsynced(new.folder.child("more"), "config.json")
+    save_pipeline({"model": state, "files": {"model.safetensors": {"a": state["a"]}}}, destination, Call())
+
+
+def save_for_trainer_after_a_death(root, version):
+    """The first attempt dies when it has moved the old checkpoint aside, and ends its work as it dies."""
+
+    def rename(source, target):
+        real(source, target)
+        if Path(target).parent.name == "replaced":
+            raise Died
+
+    real = os.rename
+    with suppress(Died), patch.object(os, "rename", rename):
+        save_for_trainer(root, version, step=1)
+    save_for_trainer(root, version, step=1)
+
+
+def write_unsynced(folder, name):
+    with closing(folder.create(name, 0)) as file:
+        file.write([memoryview(b'{"global_step": 1}')])
+
+
+def add_as_a_callback(root):
+    folder = LocalFolder(str(place(root) / "checkpoint-2"))
+    before = commit.versions_in(folder)
+    write_unsynced(folder, f"{len(before)}.txt")
+    commit.record_changes(folder, before)
+
+
+def trainer_version(root):
+    """What a resume finds. A file that a callback has added counts as one more promise."""
+    commit.recover(LocalFolder(str(place(root))))
+    if not (steps := sorted(place(root).glob("checkpoint-*"))):
+        return 0
+    for step in steps:
+        tk.verify(step)
+    state = tk.load(place(root))["model"]
+    assert all(np.array_equal(state[key], each) for key, each in state_of(state["a"][0]).items())
+    return int(state["a"][0]) + (".txt" in (steps[-1] / "tensorkeep.json").read_text())
+
+
 ONE, MANY = {}, {"max_shard_bytes": 1}
 ORDEALS = {
     "overwrite": saves({}, {}),
@@ -245,6 +301,13 @@ ORDEALS = {
     "prune": Ordeal([*run(2), damage_and_prune], pruned),
     "copy": Ordeal([partial(copy, version=each) for each in (1, 2)], saved_version),
     "lightning": Ordeal([partial(save_for_lightning, version=each) for each in (1, 2)], saved_version),
+    "trainer": Ordeal(
+        [*(partial(save_for_trainer, version=each) for each in (1, 2)), add_as_a_callback], trainer_version
+    ),
+    "trainer after a death": Ordeal(
+        [partial(save_for_trainer, version=1), partial(save_for_trainer_after_a_death, version=2)],
+        trainer_version,
+    ),
     "run log": Ordeal([log], logged),
     "safetensors": saves({}, {}, format="safetensors"),
     "torch": saves({}, {}, format="torch"),

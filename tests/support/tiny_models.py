@@ -1,10 +1,5 @@
 """Models of real architectures that are small enough to train in a test."""
 
-import os
-
-# Importing peft imports bitsandbytes, which would ask the hub for a kernel.
-os.environ.setdefault("HF_HUB_OFFLINE", "1")
-
 
 def tiny_gpt(**sizes):
     from transformers import GPT2Config, GPT2LMHeadModel

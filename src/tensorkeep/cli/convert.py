@@ -5,19 +5,22 @@ from __future__ import annotations
 from argparse import Namespace
 
 from tensorkeep import api, presets
-from tensorkeep.catalog.opening import steps_of
+from tensorkeep.catalog.opening import steps_of, trainer_run
 from tensorkeep.catalog.targets import refuse_to_replace
+from tensorkeep.catalog.trainer import checkpoint
 from tensorkeep.catalog.writing import has_format_suffix
 from tensorkeep.cli import output
 from tensorkeep.errors import NotFoundError, first_few
+from tensorkeep.formats.common.location import Location
 from tensorkeep.formats.model_export import adapters_in
 from tensorkeep.source.source import Source, stored_in
+from tensorkeep.storage import locate_parent
 from tensorkeep.tree.nodes import Tree
 
 
 def convert(options: Namespace) -> None:
     """Applies the views to a checkpoint, and writes the result."""
-    with api.open(options.src, step=options.step) as original:
+    with api.open(options.src, step=_step_of(options)) as original:
         source = original
         for name, arguments in options.views:
             if name == "ema" and len(arguments) > 2:
@@ -30,6 +33,16 @@ def convert(options: Namespace) -> None:
         if has_preset and not has_format_suffix(options.dst):
             options.format = options.format or "huggingface"
         _write(source, [original], options)
+
+
+def _step_of(options: Namespace) -> int | str | None:
+    """Returns the step to open. `--select` means a Trainer's latest, even if final weights lie beside it."""
+    if options.step is None and any(name == "select" for name, _ in options.views):
+        run = trainer_run(Location(*locate_parent(options.src)))
+        if run and checkpoint.recognises(run.choose(None)):
+            return max(run.steps)
+    step: int | str | None = options.step
+    return step
 
 
 def average(options: Namespace) -> None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from argparse import Namespace
+from collections.abc import Collection
 from dataclasses import replace
 
 from tensorkeep.catalog.checking import check_complete, check_run, check_values
-from tensorkeep.catalog.opening import open_stored
+from tensorkeep.catalog.opening import open_stored, trainer_run
+from tensorkeep.catalog.trainer import pruning as trainer_pruning
 from tensorkeep.cli import WRONG_CALL, output
 from tensorkeep.cli.arguments import BestOption
 from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError, first_few
@@ -16,7 +18,7 @@ from tensorkeep.steps import space
 from tensorkeep.steps.folder import Run, open_run, step_folders
 from tensorkeep.steps.metrics import Metrics
 from tensorkeep.steps.pruning import Removal, loose_leftovers, removals
-from tensorkeep.steps.retention import Best, Rules
+from tensorkeep.steps.retention import Best, Facts, Rules
 from tensorkeep.steps.signs import lost_steps
 from tensorkeep.storage import locate_parent
 
@@ -28,6 +30,9 @@ def prune(options: Namespace) -> int:
     at = Location(*locate_parent(options.path))
     if step_folders(at.folder):
         found = _removals_in_run(open_run(at.folder), options)
+    elif run := trainer_run(at):
+        facts, check = trainer_pruning.facts_of(run), check_complete if options.quick else check_values
+        found = trainer_pruning.removals(run, _rules(facts.values(), options) or Rules(), facts, check)
     elif not (found := loose_leftovers(at.folder, at.names) if at.names else []):
         open_stored(options.path).close()  # An unreadable path gives the more useful error.
         raise UnsupportedError(
@@ -66,7 +71,7 @@ def _row(removal: Removal, freed: int) -> list[str]:
 
 def _removals_in_run(run: Run, options: Namespace) -> list[Removal]:
     """Checks every step, and returns what can be deleted. Raises if that cannot be decided safely."""
-    rules = _rules(run, options)
+    rules = _rules(Metrics(run.folder).facts(run.steps).values(), options)
     run, checked = check_run(run.folder, check_complete if options.quick else check_values)
     errors = {step: each.error for step, each in checked.items() if each.error}
     damaged = [step for step, error in errors.items() if isinstance(error, CorruptError | NotFoundError)]
@@ -79,7 +84,7 @@ def _removals_in_run(run: Run, options: Namespace) -> list[Removal]:
     return removals(run, rules, damaged, unreadable)
 
 
-def _rules(run: Run, options: Namespace) -> Rules | None:
+def _rules(facts: Collection[Facts], options: Namespace) -> Rules | None:
     """Returns the retention rules on the command line, or `None` if there are none.
 
     The run's own `keep_best` is added to them, unless its metric is given anew.
@@ -87,7 +92,6 @@ def _rules(run: Run, options: Namespace) -> Rules | None:
     rules = Rules.checked(options.keep_last, None, options.keep_every_steps, options.keep_every_hours)
     if rules.keep_all and not options.keep_best:
         return None
-    facts = Metrics(run.folder).facts(run.steps).values()
     recorded = {best.metric: each.rules for each in facts for best in each.rules.keep_best}
     bests = [best for metric, its in recorded.items() for best in its.keep_best if best.metric == metric]
     known = {*recorded, *(name for each in facts for name in each.metrics)}

@@ -21,7 +21,7 @@ from tensorkeep.util import progress
 _MOST_BUFFERS = 1024  # IOV_MAX
 _WRITE_BACK_BYTES = 2 << 20
 _NOT_OFFERED = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.ENOTTY, errno.EOPNOTSUPP}
-_REFUSED = {*_NOT_OFFERED, errno.EPERM, errno.EXDEV}  # how mounts say that they do not rename, or link
+REFUSED = {*_NOT_OFFERED, errno.EPERM, errno.EXDEV}  # how mounts say that they do not rename, or link
 _WINDOWS_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2)
 
 
@@ -109,7 +109,7 @@ class LocalFolder(Folder):
         except OSError as error:
             if _is_at(target, before) and not self.has(name):  # NFS may report a failure after succeeding.
                 return
-            if error.errno not in _REFUSED:
+            if error.errno not in REFUSED:
                 raise
             self._copy_instead(name, final_name)
 
@@ -327,7 +327,7 @@ def _link(path: str, further_path: str) -> bool:
         # As for a rename, NFS may report a failure after succeeding.
         if _is_at(further_path, os.lstat(path)):
             return True
-        if error.errno not in {*_REFUSED, errno.EMLINK}:
+        if error.errno not in {*REFUSED, errno.EMLINK}:
             raise
         return False
     return True

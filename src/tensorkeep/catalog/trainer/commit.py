@@ -19,6 +19,7 @@ from tensorkeep.errors import UnsupportedError
 from tensorkeep.formats.common.location import Location
 from tensorkeep.formats.safetensors import Contents
 from tensorkeep.storage import FileWriter, Folder, owners
+from tensorkeep.storage.local import REFUSED
 
 _WORK = re.compile(rf"_tensorkeep-[0-9a-f]{{16}}-{owners.SIGNATURE.pattern}")
 _REPLACED = "replaced"
@@ -57,16 +58,17 @@ class NewCheckpoint:
         files = _synced_files(self.folder, self._files)
         self.folder.write(record.NAME, Record(save_id, files, later).encoded())
         self.folder.sync()
-        name = self.folder.name
-        if self.run.has(name):
-            self._keep_other_files(self.run.child(name))
-            # No call swaps two folders everywhere. After a crash between these two renames, `recover` makes
-            # the second, and so it must find the new folder.
-            self.work.sync()
-            self.run.sync()
-            os.rename(self.run.child(name).path, self.work.child(_REPLACED).path)
-        os.rename(self.folder.path, self.run.child(name).path)
+        final, replaced = self.run.child(self.folder.name), self.work.child(_REPLACED)
+        if is_replacing := self.run.has(final.name):
+            self._keep_other_files(final)
+            # No call swaps two folders everywhere. From here on, `recover` finds one of them after a crash.
+            replaced.make()
+            os.rename(final.path, replaced.child(final.name).path)
+            replaced.sync()
+        os.rename(self.folder.path, final.path)
         self.run.sync()
+        if is_replacing:  # Half deleted, it must not be recovered.
+            os.rename(replaced.path, self.work.child("deleted").path)
         _remove(self.work)
 
     def _keep_other_files(self, old: Folder) -> None:
@@ -109,6 +111,7 @@ def record_changes(folder: Folder, before: Mapping[str, Any]) -> None:
     unchanged = {name: chunks for name, chunks in old.files.items() if now.get(name) == before.get(name)}
     pending = owners.temporary_name()
     folder.write(pending, old._replace(files=_synced_files(folder, unchanged)).encoded())
+    folder.sync()  # Without this, a power cut could keep the record and lose the names of new files.
     folder.replace(pending, record.NAME)
     folder.sync()
 
@@ -152,17 +155,33 @@ def delete(run: Folder, names: Collection[str]) -> None:
 def recover(run: Folder) -> None:
     """Ends a replacement that a crash has cut short, and removes what dead processes have left."""
     for name in filter(_WORK.fullmatch, Location(run, "").names or ()):
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):  # Its own process may have just ended it.
             _finish_replacing(run, run.child(name))
-            if owners.is_deserted(run, [name]):
-                _remove(run.child(name))
+    for name in deserted(run):
+        _remove(run.child(name))
+
+
+def deserted(run: Folder) -> list[str]:
+    """Returns the folders of dead processes, except any that `recover` still needs."""
+    found = filter(_WORK.fullmatch, Location(run, "").names or ())
+    return [
+        name for name in found if owners.is_deserted(run, [name]) and not _displacing(run, run.child(name))
+    ]
+
+
+def _displacing(run: Folder, work: Folder) -> Folder | None:
+    """Returns the checkpoint in `work` that belongs in a place which a replacement has left empty."""
+    for folder in (work, work.child(_REPLACED)) if work.has(_REPLACED) else ():
+        for name in Location(folder, "").names or ():
+            if step_of(name) is not None and not run.has(name):
+                return folder.child(name)
+    return None
 
 
 def _finish_replacing(run: Folder, work: Folder) -> None:
-    if work.has(_REPLACED):
-        for name in work.names():
-            if step_of(name) is not None and not run.has(name):
-                os.rename(work.child(name).path, run.child(name).path)
+    if found := _displacing(run, work):
+        work.child(_REPLACED).sync()
+        os.rename(found.path, run.child(found.name).path)
         run.sync()
 
 
@@ -176,6 +195,8 @@ def check_renames(run: Folder) -> None:
         try:
             os.rename(work.child("first").path, work.child("second").path)
         except OSError as error:
+            if error.errno not in REFUSED:
+                raise
             raise UnsupportedError(
                 f"Folders cannot be renamed in {run} ({error.strerror}), so a checkpoint could not appear in "
                 "one step. Put output_dir on a disk or a network file system."

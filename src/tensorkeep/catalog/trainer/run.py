@@ -116,7 +116,7 @@ class TrainerRun:
         require_step(self.folder, step, self.steps)  # type: ignore[arg-type]
         return self.steps[int(step)]
 
-    def best_step(self) -> int | None:
-        """Returns the step that the latest checkpoint names as the best, if any."""
-        path = trainer_state(self.steps[max(self.steps)]).get("best_model_checkpoint")
+    def best_step(self, by: int | None = None) -> int | None:
+        """Returns the step that a checkpoint names as the best, if any. By default, the latest is asked."""
+        path = trainer_state(self.steps[max(self.steps) if by is None else by]).get("best_model_checkpoint")
         return step_of(re.split(r"[/\\]", path)[-1]) if isinstance(path, str) else None

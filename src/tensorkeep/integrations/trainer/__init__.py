@@ -12,13 +12,7 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
 from typing import Any
-
-if not find_spec("transformers"):
-    raise ImportError(
-        "TrainerMixin needs transformers. Install it with `pip install transformers accelerate`."
-    )
 
 
 class TrainerMixin:
