@@ -2,11 +2,13 @@
 
 import concurrent.futures
 import os
+import pickle
 import random
 import shutil
 import warnings
 
 import numpy as np
+import orbax_files
 import pytest
 from helpers import assert_same, flip_bit, run_python
 
@@ -65,6 +67,11 @@ def write_flax(path):
     path.write_bytes(msgpack.packb({name: packed(array) for name, array in TENSORS.items()}))
 
 
+def write_orbax(path, **options):
+    # The largest file is then one of values, as in a real checkpoint.
+    orbax_files.write_tree(path, TENSORS, chunks={"large": (350, 500)}, **options)
+
+
 # The format's name, whether it has checksums, and the writer.
 SAMPLES = {
     "ours": ("tensorkeep", True, lambda path: tk.save(path, TENSORS)),
@@ -78,6 +85,10 @@ SAMPLES = {
     "tensorflow": ("tensorflow", True, lambda path: tk.save(path, TENSORS, format="tensorflow")),
     "keras": ("keras", False, write_hdf5),
     "flax": ("flax", False, write_flax),
+    "orbax": ("orbax", False, write_orbax),
+    "orbax, plain": ("orbax", False, lambda path: write_orbax(path, ocdbt=False)),
+    "orbax, plain zarr 3": ("orbax", False, lambda path: write_orbax(path, ocdbt=False, zarr3=True)),
+    "pickle": ("pickle", False, lambda path: path.write_bytes(pickle.dumps(TENSORS))),
 }
 
 
@@ -123,6 +134,8 @@ def test_restore_load_and_save_work_on_it(sample, path):
 
 
 def test_opening_reads_no_tensor_data(sample, monkeypatch):
+    if sample.format == "pickle":
+        pytest.skip("a pickle has no index")
     counts, real = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(real(*arguments)) or counts[-1])
     with tk.open(sample.path) as source:
@@ -140,8 +153,9 @@ def test_values_are_independent_of_the_files(sample):
         assert_same(source["cube"].read(), TENSORS["cube"])
     root.large = blanks()["large"]
     assert_same(root.large, TENSORS["large"])
-    with pytest.raises(tk.CheckpointError, match="closed"):
-        source["large"].read()
+    if sample.format != "pickle":  # Its arrays are in memory.
+        with pytest.raises(tk.CheckpointError, match="closed"):
+            source["large"].read()
 
 
 def test_threads_may_read_at_once(sample):

@@ -1,7 +1,7 @@
 import warnings
 
 import pytest
-from corpus import ALL_CASES, CASES, assert_matches, expected, needs_corpus, path_of
+from corpus import CASES, assert_matches, expected, needs_corpus, path_of
 
 import tensorkeep as tk
 
@@ -10,6 +10,8 @@ pytestmark = needs_corpus
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_case_opens_verifies_loads_and_converts(case, path):
+    if case.startswith("orbax"):
+        pytest.importorskip("tensorstore")
     tensors = expected(case)["tensors"]
     with tk.open(path_of(case)) as source, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*were not checked")
@@ -20,9 +22,3 @@ def test_each_case_opens_verifies_loads_and_converts(case, path):
         with tk.open(path) as copy:
             assert list(copy) == list(source)
             assert_matches(copy, {key: tensors[key] for key in tensors if key in copy or key in list(source)})
-
-
-@pytest.mark.parametrize("case", sorted({*ALL_CASES} - {*CASES}))
-def test_what_is_not_read_is_refused(case):
-    with pytest.raises((tk.UnsupportedError, tk.NotFoundError), match=r"Orbax|is no checkpoint"):
-        tk.open(path_of(case))

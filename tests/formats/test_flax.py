@@ -161,7 +161,7 @@ def test_an_earlier_step_never_stands_in_for_a_bad_latest(written, path):
         tk.open(path)
     (path / "checkpoint_12").mkdir()
     (path / "checkpoint_12" / "_METADATA").touch()
-    with pytest.raises(tk.UnsupportedError, match="Orbax"):
+    with pytest.raises(tk.CorruptError, match=r"orbax checkpoint .*checkpoint_12"):
         tk.open(path)
 
 

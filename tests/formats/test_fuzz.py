@@ -13,6 +13,7 @@ from fuzz.targets import TARGETS, Case
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a trial caps its memory as Linux does")
 
+LIBRARIES = {"keras": "h5py", "orbax": "tensorstore"}
 MISDEEDS = {
     "KeyError": lambda path: {}[0],
     "MemoryError": lambda path: bytearray(2 << 30),
@@ -26,8 +27,9 @@ def try_all(folder, rounds):
     from fuzz import trial
 
     targets = {name: cases() for name, cases in TARGETS.items()}
-    if not importlib.util.find_spec("h5py"):
-        del targets["keras"]
+    for name, library in LIBRARIES.items():
+        if not importlib.util.find_spec(library):
+            del targets[name]
     reader = trial.Trial(folder / "files", [case for cases in targets.values() for case in cases])
     findings = {}
     for name, cases in targets.items():
@@ -54,7 +56,7 @@ def findings(request, tmp_path_factory):
 @pytest.mark.parametrize("target", TARGETS)
 def test_damaged_files_are_read_or_refused(findings, target):
     if target not in findings:
-        pytest.skip("h5py is not installed")
+        pytest.skip(f"{LIBRARIES[target]} is not installed")
     assert not findings[target], "\n".join(findings[target].values())
 
 

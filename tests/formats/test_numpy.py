@@ -67,11 +67,14 @@ def test_every_flipped_bit_is_an_error_or_harmless(tmp_path, save):
         flip_bit(file, position, position % 8)
 
 
-def test_a_pickled_array_spoils_only_itself(tmp_path):
-    np.savez(tmp_path / "a.npz", w=np.ones(1), options=np.array({"lr": print}))
+def test_a_pickle_that_is_refused_spoils_only_itself(tmp_path):
+    deep = []
+    for _ in range(150):
+        deep = [deep, {}]
+    np.savez(tmp_path / "a.npz", w=np.ones(1), options=np.array({"deep": deep}))
     with tk.open(tmp_path / "a.npz") as source:
         assert source["w"].read() == 1
-        with pytest.raises(tk.UnsupportedError, match=r"'options'.*pickled"):
+        with pytest.raises(tk.UnsupportedError, match=r"'options'.*nested"):
             source["options"].read()
 
 
@@ -107,8 +110,8 @@ def test_what_numpy_would_load_as_something_else_is_refused(tmp_path, array):
         ("m.npz", b"", tk.CorruptError, "is empty"),
         ("m.h5", bytes(5000), tk.CorruptError, "zeros"),
         ("notes.txt", b"hello, world", tk.UnsupportedError, "no format"),
-        ("orbax/_CHECKPOINT_METADATA", b"{}", tk.UnsupportedError, "Orbax"),
-        ("run/100/_CHECKPOINT_METADATA", b"{}", tk.UnsupportedError, "Orbax"),
+        ("orbax/_CHECKPOINT_METADATA", b"{}", tk.CorruptError, "none of its files"),
+        ("orbax/checkpoint", b"version https://git-lfs.github.com/spec/v1", tk.CorruptError, "Git LFS"),
         ("folder/m.gguf", b"GGUF\x03\0\0\0", tk.UnsupportedError, "GGUF"),
         ("folder/notes.txt", b"hello", tk.NotFoundError, "holds 'notes.txt'"),
     ],

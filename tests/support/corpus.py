@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 CORPUS = Path(os.environ.get("TENSORKEEP_CORPUS", Path(__file__).parents[3] / "shared" / "corpus"))
-ALL_CASES = sorted(str(file.parent.relative_to(CORPUS)) for file in CORPUS.glob("*/*/expected.json"))
-CASES = [case for case in ALL_CASES if not case.startswith("orbax")]  # a format that is not read
+CASES = sorted(str(file.parent.relative_to(CORPUS)) for file in CORPUS.glob("*/*/expected.json"))
 
 needs_corpus = pytest.mark.skipif(
     not CASES, reason="the corpus is absent; TENSORKEEP_CORPUS names its folder"

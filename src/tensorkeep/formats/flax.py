@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import re
 import struct
+from collections.abc import Callable
 from contextlib import closing
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from tensorkeep.errors import CorruptError, UnsupportedError, first_few
+from tensorkeep.errors import CorruptError, UnsupportedError
 from tensorkeep.formats import unread
 from tensorkeep.formats.common import limits
 from tensorkeep.formats.common.blobs import Blob
 from tensorkeep.formats.common.files import File, Files
 from tensorkeep.formats.common.location import Location
+from tensorkeep.formats.common.runs import only_run, runs_in
 from tensorkeep.formats.common.tensors import BlobTensor, JoinedTensor, Unreadable
 from tensorkeep.storage.open_files import Damage
 from tensorkeep.tree.dtypes import DType, parse_dtype
@@ -30,9 +32,10 @@ from tensorkeep.util.steps import require_no_step, require_step
 
 FORMAT = "flax"
 
-_ARRAY, _COMPLEX, _NUMPY_SCALAR = 1, 2, 3  # Flax's extension types
+_ARRAY, _COMPLEX, _NUMPY_SCALAR, _TUPLE = 1, 2, 3, 4  # Flax's extension types, and one of Orbax's
 _CHUNKED = "__msgpack_chunked_array__"
 _STORED_APART = "//GDAPlaceholder:"
+_PLACEHOLDER = "PLACEHOLDER://"
 _READ_AHEAD_BYTES = 512
 
 # Each first byte gives the item's kind, and its value or length, or the struct in which that follows.
@@ -63,17 +66,15 @@ _ARRAY_HEADER = re.compile(
     rb"[\x01\x03]\x93[\x90-\x9f].{0,80}?[\xa4-\xb4](b?float|u?int|bool|complex)\w*[\xc4-\xc6]", re.S
 )
 _NAMED_MAP = re.compile(rb"([\x81-\x8f]|\xde..|\xdf\0...)([\xa3-\xbf]|\xd9.)\w{3}", re.S)
-_STEP_NAME = re.compile(r"(.*?)((?:(?<=_)-)?\d{1,30}(?:\.\d+)?(?:e[-+]\d+)?)")
-_USUAL_PREFIX = "checkpoint_"
 _LATER_DTYPE = re.compile(r"b?float\d+_e\w+|u?int[1-4]|b?complex(32|256)|float128|(void|record)\d*")
 
 
 def recognises(at: Location) -> bool:
     """Says whether the path is a Flax file, or a folder with numbered ones."""
-    return _is_flax_file(at) if at.names is None else bool(_runs(at))
+    return is_flax_file(at) if at.names is None else bool(runs_in(at, is_flax_file))
 
 
-def _is_flax_file(at: Location) -> bool:
+def is_flax_file(at: Location) -> bool:
     """Says whether the path is a Flax file.
 
     There is no magic number, so a file that does not begin in a telling way has to parse to its end.
@@ -93,29 +94,9 @@ def _is_flax_file(at: Location) -> bool:
     return True
 
 
-def _runs(at: Location) -> dict[str, dict[float, str]]:
-    """Returns the names by step, for each prefix that Flax files have. A damaged latest file is included."""
-    runs: dict[str, dict[float, str]] = {}
-    for name in at.names or ():
-        if (match := _STEP_NAME.fullmatch(name)) and not re.search(r"^\.|tmp-?$", match[1]):
-            prefix, step = match.groups()
-            runs.setdefault(prefix, {})[int(step) if step.lstrip("-").isdigit() else float(step)] = name
-    return {
-        prefix: steps
-        for prefix, steps in runs.items()
-        if any(_is_flax_file(at.inside(steps[step])) for step in {min(steps), *sorted(steps)[-8:]})
-    }
-
-
 def steps_in(at: Location) -> dict[float, Location]:
     """Returns the file of each step. Raises if there are several prefixes, and none is Flax's usual one."""
-    runs = _runs(at)
-    if len(runs) != 1 and _USUAL_PREFIX not in runs:
-        raise UnsupportedError(
-            f"{at} has Flax checkpoints with the prefixes {first_few(list(runs))}. Give the path of one file."
-        )
-    names = runs.get(_USUAL_PREFIX) or next(iter(runs.values()))
-    return {step: at.inside(name) for step, name in names.items()}
+    return only_run(at, runs_in(at, is_flax_file), "Flax")
 
 
 def _file_of(at: Location, step: int | None) -> Location:
@@ -127,7 +108,7 @@ def _file_of(at: Location, step: int | None) -> Location:
     if step is not None:
         require_step(at, step, steps)
     chosen = steps[max(steps) if step is None else step]
-    unread.refuse_known(chosen)  # A run that has moved on to Orbax keeps the same names for its steps.
+    unread.refuse_known(chosen)
     if chosen.head is None:
         raise unread.explain(chosen)
     return chosen
@@ -141,11 +122,17 @@ def read(at: Location, step: int | None) -> StoredCheckpoint:
         return files.source(_Walker(files, files.open(at)).root())
 
 
+def tree_in(files: Files, file: File, apart: Callable[[str], Node]) -> Node:
+    """Returns the tree of Orbax's aggregate file. `apart` makes the node for the name in a placeholder."""
+    return _Walker(files, file, apart).root()
+
+
 class _Walker:
     """A parser that goes through a file once, and steps over the arrays' bytes."""
 
-    def __init__(self, files: Files, file: File) -> None:
+    def __init__(self, files: Files, file: File, apart: Callable[[str], Node] | None = None) -> None:
         self._files = files
+        self._apart = apart
         self._file = file
         self._blob = Blob(file, 0, file.size)
         self._position = 0
@@ -202,9 +189,13 @@ class _Walker:
             text = self._take(number).decode()
             if text.startswith(_STORED_APART):
                 return Unreadable(self._files, "it is stored apart by TensorStore, in a folder named *_gda")
+            if text.startswith(_PLACEHOLDER):
+                if self._apart is None:
+                    return Unreadable(self._files, "Orbax has stored it beside this file, so open the folder")
+                return self._apart(text.removeprefix(_PLACEHOLDER))
             return text
         if kind == "extension":
-            return self._extension(number)
+            return self._extension(number, depth)
         self._items += number
         limits.check_entries(self._items)
         limits.check_nesting(depth + 1)
@@ -225,7 +216,7 @@ class _Walker:
             children[name] = _as_node(self._item(depth))
         return _joined(self._files, children) if _CHUNKED in children else Branch("dict", children)
 
-    def _extension(self, size: int) -> Any:
+    def _extension(self, size: int, depth: int) -> Any:
         code = self._take(1)[0]
         end = self._position + size
         item: Any
@@ -233,6 +224,10 @@ class _Walker:
             item = self._array(is_scalar=code == _NUMPY_SCALAR)
         elif code == _COMPLEX and self._expect("list") == 2:
             item = complex(self._expect("scalar"), self._expect("scalar"))
+        elif code == _TUPLE:
+            limits.check_nesting(depth + 1)
+            item = self._item(depth + 1)
+            item = Branch("tuple", item.children) if isinstance(item, Branch) else Value(tuple(item.value))
         else:
             raise Damage(f"{self._file.name} has the extension type {code} in a form that Flax never writes")
         if self._position != end:

@@ -17,9 +17,10 @@ from tensorkeep.formats.common import flat, limits
 from tensorkeep.formats.common.archive import Archive, is_zip, member_names
 from tensorkeep.formats.common.blobs import Blob
 from tensorkeep.formats.common.export import single_file
-from tensorkeep.formats.common.files import Files
+from tensorkeep.formats.common.files import File, Files
 from tensorkeep.formats.common.location import Location
 from tensorkeep.formats.common.tensors import BlobTensor, Unreadable
+from tensorkeep.formats.pickles.keys import tell_keys_apart
 from tensorkeep.storage.open_files import Damage
 from tensorkeep.tree.dtypes import DType, describe_dtype, little_endian
 from tensorkeep.tree.entry import Spec, Tensor
@@ -28,6 +29,7 @@ from tensorkeep.tree.stored import StoredCheckpoint
 
 _MAGIC = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 1 << 20  # Python's parser needs a hundred times the text's size
+_USUAL_COMPRESSION = 20  # of a pickle's opcodes, which sets the limit on their number
 _LONG_INTEGER = re.compile(r"(?<=\d)L(?=\s*[,)])")  # as Python 2 spelled them
 
 
@@ -47,35 +49,51 @@ def read(at: Location, step: int | None) -> StoredCheckpoint:
         if not is_zip(at):
             return files.source(_array(files, Blob(file, 0, file.size)))
         files.unchecked = None
-        arrays: dict[str, Node] = {}
-        for name, member in Archive(file).members.items():
-            if name.endswith(".npy"):
-                arrays[name.removesuffix(".npy")] = _checked_array(files, member)
-            else:  # NumPy too gives any other member as its bytes.
-                arrays.setdefault(name, BlobTensor(files, Spec(np.dtype(np.uint8), (member.size,)), member))
-        return files.source(Branch("dict", arrays))
+        return files.source(arrays_in(files, file))
 
 
-def _checked_array(files: Files, member: Blob) -> Node:
-    """Returns the array in a zip member.
+def arrays_in(files: Files, file: File) -> Node:
+    """Returns the tree of a `.npz` file."""
+    arrays: dict[str, Node] = {}
+    pickled = 0
+    for name, member in Archive(file).members.items():
+        if not name.endswith(".npy"):  # NumPy too gives any other member as its bytes.
+            arrays.setdefault(name, BlobTensor(files, Spec(np.dtype(np.uint8), (member.size,)), member))
+            continue
+        node = arrays[name.removesuffix(".npy")] = _checked_array(files, member, pickled)
+        pickled += 0 if isinstance(node, BlobTensor | Unreadable) else member.size
+    root = Branch("dict", arrays)
+    if pickled:
+        tell_keys_apart(root, lambda size: None)
+    return root
+
+
+def _checked_array(files: Files, member: Blob, pickled: int) -> Node:
+    """Returns the array in a zip member. `pickled` is the size of the pickles before it.
 
     Its header is read before the member's checksum. If the header makes no sense, a failed checksum is the
     better explanation, and is raised instead.
     """
     try:
-        return _array(files, member)
+        return _array(files, member, pickled)
+    except UnsupportedError as error:  # The other members can still be used.
+        member.read_into(0, memoryview(bytearray()))
+        return Unreadable(files, str(error))
     except Exception:
         member.read_into(0, memoryview(bytearray()))
         raise
 
 
-def _array(files: Files, blob: Blob) -> Node:
-    """Returns the tensor for the bytes of a `.npy` file, of which it reads only the header."""
+def _array(files: Files, blob: Blob, pickled: int = 0) -> Node:
+    """Returns the node for the bytes of a `.npy` file. Unless it is a pickle, only its header is read."""
     start, header = _header(blob)
     stored = _dtype(header["descr"])
     shape = limits.checked_shape(header["shape"], stored)
     if stored.hasobject:
-        return Unreadable(files, "it is an array of pickled Python objects")
+        from tensorkeep.formats.pickles import plain
+
+        limits.check_header(pickled + blob.size - blob.file.size, "its compressed pickle")
+        return plain.tree_of(blob, start, _USUAL_COMPRESSION * blob.file.size, _objects_in)
     dtype = little_endian(stored)
     traits = {} if dtype == stored else {"byte_order": describe_dtype(stored)}
     spec = Spec(dtype, shape, traits)
@@ -85,6 +103,16 @@ def _array(files: Files, blob: Blob) -> Node:
     if header["fortran_order"] and shape:
         strides = np.cumprod([stored.itemsize, *shape[:-1]]).tolist()
     return BlobTensor(files, spec, blob, start, strides, stored)
+
+
+def _objects_in(array: Any) -> Any:
+    """Returns what was given to `np.save`, which has put a dict or a ragged list in an array of objects."""
+    match getattr(array, "state", None):
+        case (*_, (), _, _, [item]):
+            return item
+        case (*_, (_,), _, _, list(items)) if not all(type(item) in (str, bytes) for item in items):
+            return items
+    return array
 
 
 def _header(blob: Blob) -> tuple[int, dict[str, Any]]:

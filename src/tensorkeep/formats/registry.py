@@ -65,7 +65,10 @@ FORMATS = (
     Format("torch", "torch", is_written=True, suffixes=(".pt", ".pth")),
     Format("keras", "keras", unwritten_suffixes=(".h5", ".hdf5", ".keras")),
     Format("npz", "numpy", is_written=True, suffixes=(".npz",), unwritten_suffixes=(".npy",)),
+    Format("orbax", "orbax"),  # before Flax's, since a run may have steps of both
     Format("flax", "flax", unwritten_suffixes=(".msgpack",)),
+    Format("stable-baselines", "stable_baselines"),
+    Format("pickle", "pickled"),
 )
 
 _UNSUPPORTED_SUFFIXES = (".onnx", ".gguf", ".tflite")  # neither read nor written

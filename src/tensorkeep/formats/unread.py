@@ -7,7 +7,6 @@ from tensorkeep.formats.common.archive import is_zip, member_names
 from tensorkeep.formats.common.files import LFS_POINTER, lfs_error
 from tensorkeep.formats.common.location import Location
 
-_ORBAX_FILES = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "_sharding"}
 _EXPORT = "Load it with the tool that wrote it, and save that with tensorkeep."
 _UNPACK = "Unpack it, and open what is inside."
 
@@ -26,6 +25,7 @@ _SUFFIXES = {
     **dict.fromkeys([".h5", ".hdf5", ".keras"], "a Keras file"),
     **dict.fromkeys([".npy", ".npz"], "a NumPy file"),
     ".safetensors": "a safetensors file",
+    **dict.fromkeys([".pkl", ".pickle"], "a pickle"),
     ".msgpack": "a Flax file",
     ".index": "a TensorFlow index",
     ".json": "an index",
@@ -33,11 +33,9 @@ _SUFFIXES = {
 
 
 def refuse_known(at: Location) -> None:
-    """Raises for a Git LFS pointer or an Orbax folder, which a reader might take for its own damaged file."""
+    """Raises for a Git LFS pointer, which a reader might take for its own damaged file."""
     if at.starts_with(LFS_POINTER):
         raise lfs_error(at)
-    if _ORBAX_FILES.intersection(at.names or ()):
-        raise _not_read(at, "an Orbax checkpoint", _EXPORT)
 
 
 def explain(at: Location) -> CheckpointError:
@@ -55,8 +53,6 @@ def explain(at: Location) -> CheckpointError:
     if _is_model_protobuf(head):
         kind = "a SavedModel's graph" if at.name == "saved_model.pb" else "an ONNX model"
         return _not_read(at, kind, _EXPORT)
-    if head[:1] == b"\x80" and b"\x02" <= head[1:2] <= b"\x05" and len(head) > 32:
-        return _not_read(at, "a pickle that torch.save did not write", _EXPORT)
     if not any(head):
         state = "begins with nothing but zeros" if head else "is empty"
         return CorruptError(f"{at} {state}, as after a save or a download that never finished. Get it again.")
@@ -79,13 +75,12 @@ def _is_model_protobuf(head: bytes) -> bool:
 
 def _explain_folder(at: Location, names: list[str]) -> CheckpointError:
     for name in names[-20:]:
-        inner = at.inside(name)
-        if _ORBAX_FILES.intersection(inner.names or ()):
-            return _not_read(at, "a folder of Orbax checkpoints", _EXPORT)
         if name.endswith((".gguf", ".onnx")):
-            return explain(inner)
+            return explain(at.inside(name))
         if name.endswith((".incomplete", ".crdownload", ".part")):
             return CorruptError(f"{at} holds {name}, a download that never finished. Download it again.")
+    if "checkpoint" in names:  # An early Orbax checkpoint is told by this file alone.
+        refuse_known(at.inside("checkpoint"))
     holds = (
         f"It holds {first_few(names)}. Give the path of a checkpoint" if names else "It is empty. Check it"
     )

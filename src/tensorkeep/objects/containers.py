@@ -72,7 +72,8 @@ class Group(Branch, Place):
         offered = plan.offered(self, stored, key)
         for name, child in self.takers.items():
             plan.offer(child, offered.get(name), join(key, name))
-        if isinstance(stored, Value) and offered:
+        # Orbax stores `None` for a node without children, such as Optax's `EmptyState`.
+        if isinstance(stored, Value) and (offered or (stored.value is None and not self.takers)):
             plan.use(stored)
             plan.report_unused(*(join(key, name) for name in offered if name not in self.children))
 
@@ -131,6 +132,8 @@ class Container(Group):
         if not self.closed:
             plan.claim(stored, key, self, ClaimOptions(refill=True))
             return
+        if self.role == roles.NAMEDTUPLE:
+            stored = self._with_field_names(stored)
         if "role" in self.notes or _CONFIG.search(key):
             self._note_replaced_fields(children_of(stored), key, plan)
         # An extra attribute, such as a mask or the last batch, may have any shape.
@@ -143,6 +146,15 @@ class Container(Group):
             extras.take_stored_extras(self, stored, key, plan)
             for name in self.notes.get(extras.NOTE, ()):
                 self._excuse(name, stored, join(key, name), plan)
+
+    def _with_field_names(self, stored: Node) -> Node:
+        """Names the items of a pickled named tuple of this class, which a pickle stores by position."""
+        if not isinstance(stored, Branch) or stored.role or stored.kind != "tuple":
+            return stored
+        is_same = str(stored.notes.get("class")).rpartition(":")[2] == type(self.target).__qualname__
+        if not is_same or len(stored.children) != len(self.children):
+            return stored
+        return Branch("dict", dict(zip(self.children, stored.children.values(), strict=True)))
 
     def _excuse(self, name: str, stored: Node, key: str, plan: Plan) -> None:
         """Lets a dataclass's extra attribute be absent: it may be newer than the checkpoint."""

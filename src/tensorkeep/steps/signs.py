@@ -140,6 +140,8 @@ def _look_into(folder: Folder, name: str, levels: int) -> list[str]:
     if (holds_models or _USUAL_FOLDER.fullmatch(name)) and levels > 1:
         return [f"{name}/{each}" for each in foreign_checkpoints(folder.child(name), present, levels - 1)]
     has_weights = any((match := _NAME.fullmatch(each)) and (match[2] or match[3]) for each in present)
+    # A step of an early Orbax has no marker, but only its one item or its aggregate file.
+    has_weights |= bool({"default", "checkpoint", "commit_success.txt"}.intersection(present))
     is_checkpoint = present and re.match("(?i)checkpoint|ckpt", name)
     return [name] if is_checkpoint or (has_weights and (_suggests_checkpoint(name) or name.isdigit())) else []
 

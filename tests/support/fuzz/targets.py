@@ -256,6 +256,39 @@ def flax():
     return _alone("flax", "*")
 
 
+def _sealed_node(size, data):
+    """A node keeps its size, since its parent has recorded that."""
+    body = data[: size - 4].ljust(size - 4, b"\0")
+    return body + struct.pack("<I", wire.crc32c(body))
+
+
+def orbax():
+    step, plain, shards, old = (_files(f"orbax/{each}") for each in ("step", "plain", "shards", "old"))
+    node = max((name for name in step if name.startswith("state/d/")), key=lambda name: len(step[name]))
+    return [
+        *(_one_of(step, name) for name in ("_CHECKPOINT_METADATA", "state/_METADATA", "config/metadata")),
+        *(
+            _one_of(step, name, seal=partial(_sealed_node, len(step[name])))
+            for name in ("state/manifest.ocdbt", node)
+        ),
+        *(
+            _one_of(plain, name)
+            for name in ("w/.zarray", "w/0.0", "_strings.json", "array_metadatas/process_0")
+        ),
+        *(_one_of(shards, name) for name in ("w/zarr.json", "w/c/0/0")),
+        _one_of(old, "checkpoint"),
+    ]
+
+
+def pickles():
+    return [
+        *_alone("pickles", "*"),
+        _all_members("pickles/objects.npz"),
+        _all_members("pickles/agent.zip"),
+        _one_member("pickles/agent.zip", b"data"),
+    ]
+
+
 def keras():
     return [
         *_alone("keras", "*.*"),
@@ -296,4 +329,7 @@ def run():
     ]
 
 
-TARGETS = {each.__name__: cache(each) for each in (native, flat, torch, dcp, tensorflow, flax, keras, run)}
+TARGETS = {
+    each.__name__: cache(each)
+    for each in (native, flat, torch, dcp, tensorflow, flax, orbax, pickles, keras, run)
+}

@@ -9,9 +9,11 @@ import datetime
 import decimal
 import enum
 import fractions
+import io
 import json
 import os
 import pathlib
+import pickle
 import shutil
 import subprocess
 import sys
@@ -198,6 +200,38 @@ def write_keras():
         archive.writestr("metadata.json", '{"keras_version": "3.0.0"}')
         archive.writestr("config.json", "{}")
         archive.write("shards/net_00000.weights.h5", "model.weights.h5")
+
+
+def write_orbax():
+    sys.path.insert(0, str(HERE.parent))
+    import orbax_files
+
+    tree = {"w": GRID, "more": [orbax_files.Key(np.ones(2, np.uint32)), None, {}], "name": "a", "step": 3}
+    chunks = {"w": (2, 2)}
+    items = {"state": tree, "config": orbax_files.Json({"rate": [0.1, {"a": None}]})}
+    orbax_files.write_step(pathlib.Path("step"), items, chunks=chunks, config={"compression": None})
+    orbax_files.write_tree(pathlib.Path("plain"), tree, chunks=chunks, ocdbt=False)
+    old = {"ocdbt": False, "zarr3": True, "omits_zeros": True}
+    orbax_files.write_tree(pathlib.Path("shards"), {"w": GRID}, chunks={"w": (4, 4)}, inner=chunks, **old)
+    orbax_files.write_aggregate(pathlib.Path("old"), {"w": GRID, "b": (GRID[0], None), "step": 3}, {"w"})
+
+
+def write_pickles():
+    import flax
+    import jax
+    import optax
+    import torch
+    from flax import nnx
+
+    params = flax.core.freeze({"w": jax.numpy.ones(2, "bfloat16")})
+    state = [params, optax.adam(0.1).init(params), jax.random.key(0), nnx.State({"a": nnx.Param(GRID)})]
+    pathlib.Path("jax.pkl").write_bytes(pickle.dumps(state))
+    np.save("dict.npy", {"conv": [GRID, GRID[0]]})
+    np.savez("objects.npz", ragged=np.array([GRID, None], object), names=np.array(["a"], object))
+    torch.save({"w": torch.ones(2)}, part := io.BytesIO())
+    with zipfile.ZipFile("agent.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("data", json.dumps({"gamma": 0.9, "space": {"shape": [2]}}))
+        archive.writestr("policy.pth", part.getvalue())
 
 
 def write_run():

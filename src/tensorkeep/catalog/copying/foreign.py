@@ -22,7 +22,7 @@ from tensorkeep.tree.stored import StoredCheckpoint
 from tensorkeep.util.progress import bar
 from tensorkeep.util.threads import run_tasks
 
-_INDEX = re.compile(r".*\.index(\.\w+)*|\.metadata|.*\.weights\.json")
+_INDEX = re.compile(r".*\.index(\.\w+)*|\.metadata|.*\.weights\.json|_METADATA|manifest\.ocdbt")
 _PART_BYTES = 8 << 20
 
 _Pair = tuple[Location, Location]
@@ -114,7 +114,7 @@ def _round_of(file: Location) -> int:
 
     A file that names others comes after them, so that an interrupted copy does not open.
     """
-    if file.name == STATE_FILE:
+    if file.name in (STATE_FILE, "commit_success.txt"):
         return 2
     return 1 if _INDEX.fullmatch(file.name) else 0
 

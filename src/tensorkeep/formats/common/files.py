@@ -147,7 +147,7 @@ class Files(Store):
         aliases: Mapping[str, Entry] | None = None,
     ) -> StoredCheckpoint:
         """Returns the open checkpoint. `aliases` are further spellings of keys, which are not listed."""
-        self._tree = Tree(root, aliases, omits_empty=self.format not in ("torch", "flax"))
+        self._tree = Tree(root, aliases, omits_empty=self.format not in ("torch", "flax", "pickle"))
         return StoredCheckpoint(
             self._tree, self, format=self.format, path=str(self.at), metadata=dict(metadata or {})
         )

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.formats.common import limits
-from tensorkeep.formats.pickles import arrays, standard, unknown
+from tensorkeep.formats.pickles import arrays, jax, standard, unknown
 from tensorkeep.formats.pickles.inert import Global, Instance, Unfamiliar, is_mapping, pairs_of
 from tensorkeep.tree.entry import Value
 from tensorkeep.tree.nodes import Branch, Node, join
@@ -33,7 +33,9 @@ class Converter:
     """
 
     value_rules: ClassVar[Mapping[str, Callable[[Any, Instance], Any]]] = standard.VALUES | arrays.VALUES
-    node_rules: ClassVar[Mapping[str, Callable[[Any, Instance], Node]]] = standard.NODES | arrays.NODES
+    node_rules: ClassVar[Mapping[str, Callable[[Any, Instance], Node]]] = (
+        standard.NODES | arrays.NODES | jax.NODES
+    )
 
     def __init__(self, stored_size: int) -> None:
         self._most_steps = _FREE_STEPS + _STEPS_PER_STORED_BYTE * stored_size
@@ -191,7 +193,7 @@ class Converter:
 
     def other(self, instance: Instance) -> Node:
         """Converts an object that no rule takes."""
-        return unknown.object_as_data(self, instance)
+        return jax.other(self, instance) or unknown.object_as_data(self, instance)
 
 
 def _with_spread_hashes(names: list[Any]) -> list[Any]:

@@ -1,0 +1,80 @@
+"""All that is asked of tensorstore: to decode an OCDBT node, and to decode a chunk.
+
+It is given bytes in memory, and never a path or a spec from a file. So no file can make it reach elsewhere,
+and a bucket is read through the same client as for any other format.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from tensorkeep.errors import UnsupportedError
+from tensorkeep.formats.common.blobs import Blob
+from tensorkeep.storage.open_files import Damage
+from tensorkeep.tree.dtypes import Array
+from tensorkeep.util.threads import thread_count
+
+
+@cache
+def _started() -> tuple[Any, Any, int]:
+    """Returns the module, the context that bounds it, and the process that its threads belong to."""
+    try:
+        import tensorstore
+    except ImportError:
+        raise UnsupportedError(
+            "Reading Orbax's arrays needs the package tensorstore. "
+            "Install it with `pip install 'tensorkeep[orbax]'`."
+        ) from None
+    bounds = {"cache_pool": {"total_bytes_limit": 0}, "data_copy_concurrency": {"limit": thread_count()}}
+    return tensorstore, tensorstore.Context(bounds), os.getpid()
+
+
+@contextmanager
+def _holding(key: str, blob: Blob, what: str) -> Iterator[tuple[Any, Any, Any]]:
+    """Gives the module, its context, and a store in memory with one value. Its errors become `Damage`."""
+    tensorstore, context, owner = _started()
+    if owner != os.getpid():  # It would abort the process.
+        raise UnsupportedError(
+            "Cannot read an Orbax checkpoint in a forked process whose parent has read one, since "
+            "tensorstore's threads do not survive a fork. Read it in the parent, or start the process with "
+            "'spawn'."
+        )
+    try:
+        store = tensorstore.KvStore.open({"driver": "memory"}).result()
+        store.write(key, blob.read()).result()
+        yield tensorstore, context, store
+    except ValueError as error:
+        reason = re.sub(r"(?s)^[A-Z_]+: |Error (reading|opening) [^:]*(://\S*)?: | \[[a-z].*", "", str(error))
+        raise Damage(f"{what} cannot be decoded ({reason:.160})") from None
+
+
+def manifest_in(blob: Blob) -> Any:
+    """Returns what an OCDBT manifest says."""
+    with _holding("manifest.ocdbt", blob, blob.file.name) as (tensorstore, context, store):
+        return tensorstore.ocdbt.dump(store, context=context).result()
+
+
+def node_in(blob: Blob) -> Any:
+    """Returns what a node of an OCDBT tree says. Its keys and paths lack what its parents add to them."""
+    with _holding("node", blob, f"a node in {blob.file.name}") as (tensorstore, context, store):
+        return tensorstore.ocdbt.dump(store, f"btreenode::node:0:{blob.size}", context=context).result()
+
+
+def decode(blob: Blob, metadata: dict[str, Any], out: Array, what: str) -> None:
+    """Fills `out` from the corner of a chunk. `metadata` is that of a zarr array of this one chunk."""
+    axes = ["0"] * out.ndim
+    driver, key = (
+        ("zarr", ".".join(axes) or "0") if "chunks" in metadata else ("zarr3", "/".join(["c", *axes]))
+    )
+    with _holding(key, blob, what) as (tensorstore, context, store):
+        spec = {"driver": driver, "metadata": metadata, "fill_missing_data_reads": False}
+        array = tensorstore.open(
+            spec, kvstore=store, context=context, open=True, assume_metadata=True
+        ).result()
+        target = tensorstore.array(out, copy=False, write=True, context=context)
+        target.write(array[tuple(map(slice, out.shape))]).result()
