@@ -20,7 +20,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "support"))
 
-TARGETS = ["native", "flat", "torch", "dcp", "tensorflow", "flax", "keras", "run"]
+TARGETS = ["native", "flat", "torch", "dcp", "tensorflow", "flax", "orbax", "pickles", "keras", "run"]
 
 
 def fuzz(target: str, work: Path, seconds: int) -> None:

@@ -229,12 +229,14 @@ def test_what_makes_no_sense_is_refused(path, value, error, message):
 @pytest.mark.processes
 def test_other_files_are_not_claimed(written, path):
     rng = random.Random(0)
-    others = [pickle.dumps({"w": (written / "small").read_bytes()}), b"\x89PNG\r\n\x1a\n" + bytes(99), b"7"]
+    others = [b"\x89PNG\r\n\x1a\n" + bytes(99), b"7"]
     for data in others + [bytes([first]) + rng.randbytes(2000) for first in range(0x80, 0xE0)]:
         path.write_bytes(data)
         with pytest.raises(tk.CheckpointError) as caught:
             tk.open(path)
         assert "flax checkpoint" not in str(caught.value)
+    path.write_bytes(pickle.dumps({"w": (written / "small").read_bytes()}))
+    assert tk.open(path).format == "pickle"
 
 
 @pytest.mark.processes

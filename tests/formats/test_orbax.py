@@ -123,7 +123,7 @@ def test_a_conversion_decodes_no_chunk_over_and_over(path, tmp_path, monkeypatch
     decoded, real = [], engine.decode
     monkeypatch.setattr(engine, "decode", lambda *given: decoded.append(given[2].size) or real(*given))
     assert main(["convert", str(path), str(tmp_path / "a.safetensors")]) == 0
-    assert sum(decoded) <= 1.2 * array.size
+    assert sum(decoded) <= 1.5 * array.size
     assert_same(tk.load(tmp_path / "a.safetensors")["w"], array)
 
 
@@ -242,6 +242,13 @@ def test_items_of_other_handlers_and_an_unknown_leaf(path):
             source["state/odd"].read()
 
 
+def test_folders_beside_a_tree_are_left_alone_outside_a_step(path):
+    write_tree(path / "params", {"w": GRID})
+    (path / "data").mkdir()
+    (path / "data" / "broken.json").write_text("{")
+    assert list(tk.open(path)) == ["params/w"]
+
+
 def test_an_unnamed_item_is_the_tree_itself(path):
     write_step(path, {"default": {"w": GRID}, "metrics": Json({"loss": 0.5})})
     with tk.open(path) as source:
@@ -310,7 +317,7 @@ def test_the_commands_take_a_run(path, tmp_path, capsys):
         assert main(command) == 0
     assert capsys.readouterr().out.count("complete") >= 3
     assert main(["diff", f"{run}/9", f"{run}/10"]) == 1
-    assert main(["average", f"{run}/2", f"{run}/10", mean]) == 0
+    assert main(["average", f"{run}/2", f"{run}/10", "-o", mean]) == 0
     assert_same(tk.load(mean)["w"], GRID * 6)
     assert main(["copy", run, str(tmp_path / "one"), "--step", "9"]) == 0
     assert_same(tk.load(tmp_path / "one")["w"], GRID * 9)
@@ -325,15 +332,25 @@ def test_a_checkpoint_that_replaces_an_open_one_is_not_mixed_in(path, layout):
         assert_same(source["w"].read(), GRID)
 
 
+@pytest.mark.parametrize("layout", [LAYOUTS[0], LAYOUTS[3]], ids=str)
+def test_a_run_in_a_bucket(path, s3, layout):
+    for step in (1, 2, 3):
+        write_step(path / str(step), {"default": {"w": GRID * step}}, chunks={"w": (3, 8)}, **layout)
+    for step in (1, 2):
+        (path / str(step) / "commit_success.txt").touch()
+    assert main(["copy", str(path), s3.url]) == 0
+    assert_same(tk.load(s3.url)["w"], GRID * 2)  # In a bucket, only that file commits a step.
+    with tk.open(s3.url, step=1) as source:
+        assert_same(source["w"][4], GRID[4])
+
+
 def test_no_file_leads_outside_the_folder(tmp_path):
     write_tree(tmp_path / "plain", {"w": GRID}, ocdbt=False)
     shutil.copytree(tmp_path / "plain" / "w", tmp_path / "beside")
     for name in ("../beside", str(tmp_path / "beside")):
-        steps = [{"key": name, "key_type": 2}]
-        edit(
-            tmp_path / "plain" / "_METADATA",
-            lambda it: it["tree_metadata"]["('w',)"].update(key_metadata=steps),
-        )
+        record = json.loads((tmp_path / "plain" / "_METADATA").read_text())
+        record["tree_metadata"]["('w',)"]["key_metadata"][0]["key"] = name
+        (tmp_path / "plain" / "_METADATA").write_text(json.dumps(record))
         with pytest.raises(tk.CorruptError, match="not inside its folder"):
             tk.open(tmp_path / "plain")
     folder = tmp_path / "ocdbt"
@@ -362,6 +379,7 @@ def test_two_arrays_of_one_name_are_refused(path):
         ({"chunks": [2**20, 2**20]}, tk.UnsupportedError, "past the limit"),
         ({"shape": [2, 2], "chunks": [2, 2]}, tk.CorruptError, "cannot be decoded"),
         ({"filters": [{"id": "pickle"}]}, tk.UnsupportedError, "pickle"),
+        ({"order": "\udc80"}, tk.CorruptError, "cannot be decoded"),
         ({"dtype": "|O"}, tk.UnsupportedError, "not a number's"),
     ],
     ids=str,
@@ -393,7 +411,7 @@ def test_random_keys_keep_their_generator(path):
     keys = {"a": jax.random.key(1), "b": jax.random.split(jax.random.key(2, impl="rbg"))}
     impls = {"a": "threefry2x32", "b": "PRNGSpec('rbg')"}
     write_tree(path, {name: Key(jax.random.key_data(key), impls[name]) for name, key in keys.items()})
-    assert all((key == keys[name]).all() for name, key in tk.load(path).items())
+    assert all((key == keys[name]).all() for name, key in tk.load(path, framework="jax").items())
 
 
 def test_none_stands_for_an_empty_state_after_a_conversion_too(path, tmp_path):

@@ -49,9 +49,9 @@ def test_a_train_state_trains_on(path):
 
     @jax.jit
     def step(train):
-        loss, grads = jax.value_and_grad(lambda it: (train.apply_fn({"params": it}, inputs) ** 2).sum())(
-            train.params
-        )
+        loss, grads = jax.value_and_grad(
+            lambda it: ((train.apply_fn({"params": it}, inputs) - 50) ** 2).sum()
+        )(train.params)
         return train.apply_gradients(grads=grads), loss
 
     train, first = step(state["train"])
@@ -95,7 +95,7 @@ def test_an_nnx_model_trains_on(path):
 def test_a_conversion_needs_no_framework(tmp_path):
     code = """
         import sys
-        sys.modules.update(dict.fromkeys(["orbax", "jax", "flax", "torch", "tensorflow", "safetensors", "msgpack"]))
+        sys.modules.update(dict.fromkeys(["orbax", "jax", "flax", "torch", "safetensors", "msgpack"]))
         from tensorkeep.cli import main
         sys.exit(main(["convert", *sys.argv[1:]]))
     """

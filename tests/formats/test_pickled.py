@@ -77,7 +77,7 @@ def test_the_state_of_a_jax_program(path, protocol):
     tk.restore(path, state).assert_consumed()
     assert jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype and (a == b).all(), saved, state))
     assert state["rate"].weak_type
-    assert tk.load(path)["key"] == saved["key"]
+    assert tk.load(path, framework="jax")["key"] == saved["key"]
 
 
 def test_the_variables_of_flax(path):

@@ -22,7 +22,11 @@ class Key(NamedTuple):
 def kvstore(path, ocdbt=True, config=None):
     ts = pytest.importorskip("tensorstore")
     spec = {"driver": "file", "path": f"{path}/"}
-    spec = {"driver": "ocdbt", "base": spec, "config": config or {}} if ocdbt else spec
+    spec = (
+        {"driver": "ocdbt", "base": spec, "config": {"max_inline_value_bytes": 1024} | (config or {})}
+        if ocdbt
+        else spec
+    )
     return ts.KvStore.open(spec, context=ts.Context({"file_io_sync": False})).result()
 
 

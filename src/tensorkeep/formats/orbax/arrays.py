@@ -86,7 +86,7 @@ class Array(ForeignTiles):
         return [Tile(self._grid[number], self._tile(number)) for number in numbers]
 
     def suits_windows(self, region: Region) -> bool:
-        """Says whether a row of chunks fits in a window, so that none is decoded more than twice."""
+        """Says whether a row of chunks fits in a window, so that few are decoded for several windows."""
         rows = math.prod(self._header.chunk[:1]) * math.prod(self.shape[1:])
         return rows * self.dtype.itemsize <= WINDOW_CHUNKS * CHUNK_BYTES
 

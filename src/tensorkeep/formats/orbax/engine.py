@@ -6,12 +6,15 @@ and a bucket is read through the same client as for any other format.
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+
+import numpy as np
 
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.formats.common.blobs import Blob
@@ -35,8 +38,8 @@ def _started() -> tuple[Any, Any, int]:
 
 
 @contextmanager
-def _holding(key: str, blob: Blob, what: str) -> Iterator[tuple[Any, Any, Any]]:
-    """Gives the module, its context, and a store in memory with one value. Its errors become `Damage`."""
+def _holding(blobs: dict[str, Blob], what: str) -> Iterator[tuple[Any, Any, Any]]:
+    """Gives the module, its context, and a store in memory with these values. Its errors become `Damage`."""
     tensorstore, context, owner = _started()
     if owner != os.getpid():  # It would abort the process.
         raise UnsupportedError(
@@ -46,32 +49,37 @@ def _holding(key: str, blob: Blob, what: str) -> Iterator[tuple[Any, Any, Any]]:
         )
     try:
         store = tensorstore.KvStore.open({"driver": "memory"}).result()
-        store.write(key, blob.read()).result()
+        for key, blob in blobs.items():
+            store.write(key, blob.read()).result()
         yield tensorstore, context, store
-    except ValueError as error:
-        reason = re.sub(r"(?s)^[A-Z_]+: |Error (reading|opening) [^:]*(://\S*)?: | \[[a-z].*", "", str(error))
+    except (ValueError, RuntimeError) as error:  # The second is for text that is not Unicode.
+        reason = re.sub(
+            r"(?s)^[A-Z_]+: |Error (reading|opening|decoding) [^:]*(://\S*)?: | \[[a-z].*", "", str(error)
+        )
         raise Damage(f"{what} cannot be decoded ({reason:.160})") from None
 
 
-def manifest_in(blob: Blob) -> Any:
-    """Returns what an OCDBT manifest says."""
-    with _holding("manifest.ocdbt", blob, blob.file.name) as (tensorstore, context, store):
+def manifest_in(blobs: dict[str, Blob], what: str) -> Any:
+    """Returns what the manifest files of an OCDBT database say."""
+    with _holding(blobs, what) as (tensorstore, context, store):
         return tensorstore.ocdbt.dump(store, context=context).result()
 
 
 def node_in(blob: Blob) -> Any:
     """Returns what a node of an OCDBT tree says. Its keys and paths lack what its parents add to them."""
-    with _holding("node", blob, f"a node in {blob.file.name}") as (tensorstore, context, store):
+    with _holding({"node": blob}, f"a node in {blob.file.name}") as (tensorstore, context, store):
         return tensorstore.ocdbt.dump(store, f"btreenode::node:0:{blob.size}", context=context).result()
 
 
 def decode(blob: Blob, metadata: dict[str, Any], out: Array, what: str) -> None:
     """Fills `out` from the corner of a chunk. `metadata` is that of a zarr array of this one chunk."""
+    # tensorstore ends the process when memory runs out, whereas this raises. It touches no page.
+    np.empty(blob.size + math.prod(metadata["shape"]) * out.itemsize, np.uint8)
     axes = ["0"] * out.ndim
     driver, key = (
         ("zarr", ".".join(axes) or "0") if "chunks" in metadata else ("zarr3", "/".join(["c", *axes]))
     )
-    with _holding(key, blob, what) as (tensorstore, context, store):
+    with _holding({key: blob}, what) as (tensorstore, context, store):
         spec = {"driver": driver, "metadata": metadata, "fill_missing_data_reads": False}
         array = tensorstore.open(
             spec, kvstore=store, context=context, open=True, assume_metadata=True

@@ -52,6 +52,12 @@ def _entries(node: Node, key: str) -> dict[str, Entry]:
     return {key: each for key, each in edges(node, key) if isinstance(each, Entry)}
 
 
+def _is_item(at: Location, is_in_step: bool) -> bool:
+    """Says whether to read a name. Outside a step, a folder beside a tree may be anything, such as data."""
+    names = {*runs.names_in(at)} - {*_BOOKKEEPING}
+    return bool(names) and (is_in_step or runs.is_tree(at) or names <= {*_JSON_FILES})
+
+
 class _ItemReader:
     """Reads items, and gathers the user's metadata on the way."""
 
@@ -91,7 +97,8 @@ class _ItemReader:
                 self.json_items[at.name] = value
             return documents.tree_of(value)
         if depth == 0 and handler is None:  # An early step does not list its items, but each is a folder.
-            names = [name for name in names if at.inside(name).names is not None]
+            is_step = at.folder.name[-1:].isdigit() or runs.STEP_METADATA in (at.names or ())
+            names = [name for name in names if _is_item(at.inside(name), is_step)]
         limits.check_entries(len(names))
         return Branch("dict", {name: self._file_or_item(at.inside(name), depth) for name in names})
 

@@ -45,7 +45,7 @@ def _is_marked(at: Location) -> bool:
 
 def is_checkpoint(at: Location) -> bool:
     """Says whether a folder is one checkpoint. A step of an early release is told only by its items."""
-    inner = (at.inside(name) for name in names_in(at)[:_MOST_FOLDERS] if not name.startswith("."))
+    inner = map(at.inside, [name for name in names_in(at) if "." not in name][:_MOST_FOLDERS])
     return _is_marked(at) or any(STEP_METADATA not in names_in(each) and is_tree(each) for each in inner)
 
 

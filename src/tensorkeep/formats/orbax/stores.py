@@ -31,6 +31,9 @@ class Store:
     is_listed = False
     """Whether it has a checked list of all keys, which proves that an absent one was never written."""
 
+    reuses_names = True
+    """Whether a later save to the same folder would give its files the same names."""
+
     def __init__(self, files: Files, at: Location) -> None:
         self._files, self._at = files, at
         self._opened: dict[str, File | None] = {}
@@ -55,6 +58,8 @@ class Store:
 class _Database(Store):
     """The values of OCDBT databases. Each is a B-tree, whose leaves hold small values and locate the rest."""
 
+    reuses_names = False
+
     def __init__(self, files: Files, at: Location, folders: list[str]) -> None:
         super().__init__(files, at)
         self.is_listed = folders == [""]  # Otherwise a whole process may be missing.
@@ -77,12 +82,11 @@ class _Database(Store):
 
     def _add(self, folder: str) -> None:
         """Lists the keys of the latest version of the database in a folder."""
-        manifest = engine.manifest_in(self._bounded(self._range(folder + MANIFEST)))
-        if manifest["config"].get("manifest_kind") == "numbered":
-            names = (self._at.inside(folder[:-1]) if folder else self._at).names or ()
-            if not (numbered := [name for name in names if re.fullmatch(r"manifest\.[0-9a-f]{16}", name)]):
-                raise Damage(f"the numbered manifests beside {folder}{MANIFEST} are missing")
-            manifest = engine.manifest_in(self._bounded(self._range(folder + max(numbered))))
+        names = (self._at.inside(folder[:-1]) if folder else self._at).names or []
+        # Where a file cannot be replaced atomically, each version has a numbered manifest of its own.
+        latest = [name for name in names if re.fullmatch(r"manifest\.[0-9a-f]{16}", name)][-1:]
+        blobs = {name: self._bounded(self._range(folder + name)) for name in [MANIFEST, *latest]}
+        manifest = engine.manifest_in(blobs, folder + MANIFEST)
         root = manifest["versions"][-1]["root"]
         waiting = [(root["location"], folder, b"")] if root["statistics"]["num_keys"] else []
         while waiting:

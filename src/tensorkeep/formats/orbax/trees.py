@@ -75,7 +75,9 @@ class TreeReader:
             root = self._from_aggregate(self._aggregate)
         else:
             raise Damage(f"the {runs.TREE_METADATA} of {self._at.name} is missing")
-        run_tasks([each.hold_files for each in self._arrays.values()], on_threads=self._at.folder.is_remote)
+        is_remote = self._at.folder.is_remote
+        if self._arrays and (self._store.reuses_names or not is_remote):
+            run_tasks([each.hold_files for each in self._arrays.values()], on_threads=is_remote)
         return root
 
     @cached_property
