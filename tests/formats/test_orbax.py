@@ -55,6 +55,15 @@ def test_a_tree_comes_back_with_its_plain_values_and_empty_nodes(path, layout):
     assert_same(tk.load(path / "_METADATA"), tree)
 
 
+def test_a_restore_gives_the_types_of_the_live_state(path):
+    saved = {"pair": (GRID, GRID[0]), "by_number": {7: GRID}, "count": 3, "betas": (0.9, 0.99), "none": ()}
+    write_tree(path, saved)
+    state = {"pair": (GRID * 0, GRID[0] * 0), "by_number": {7: GRID * 0}, "count": 0, "betas": (0.0, 0.0)}
+    state["none"] = ()
+    tk.restore(path, state).assert_consumed()
+    assert_same(state | {"betas": tuple(state["betas"])}, saved)
+
+
 @pytest.mark.parametrize("zarr3", [False, True])
 def test_each_dtype_keeps_its_bytes(path, zarr3):
     dtypes = [

@@ -16,6 +16,7 @@ import tensorkeep as tk
 GRID = np.arange(6, dtype=np.float32).reshape(2, 3)
 TREE = {"mlp/~/linear": {"w": GRID, "b": GRID[0].copy()}, "layers": [(GRID.T.copy(), 1), ()], "step": 3}
 Moments = collections.namedtuple("Moments", "count mean")
+Trace = collections.namedtuple("Trace", "trace")
 
 
 def dumped(path, value, protocol=None):
@@ -51,6 +52,9 @@ def test_a_named_tuple_restores_by_position_only_into_its_own_class(path):
     state = {"moments": Moments(0, np.zeros_like(GRID))}
     tk.restore(dumped(path, {"moments": Moments(2, GRID)}), state).assert_consumed()
     assert_same(state, {"moments": Moments(2, GRID)})
+    state = {"trace": Trace({"w": np.zeros_like(GRID)})}
+    tk.restore(dumped(path.with_name("trace"), {"trace": Trace({"w": GRID})}), state).assert_consumed()
+    assert_same(state, {"trace": Trace({"w": GRID})})
     other = collections.namedtuple("Other", "size total")
     with pytest.raises(tk.MismatchError):
         tk.restore(path, {"moments": other(0, np.zeros_like(GRID))})

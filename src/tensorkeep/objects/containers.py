@@ -149,12 +149,16 @@ class Container(Group):
 
     def _with_field_names(self, stored: Node) -> Node:
         """Names the items of a pickled named tuple of this class, which a pickle stores by position."""
-        if not isinstance(stored, Branch) or stored.role or stored.kind != "tuple":
+        if not isinstance(stored, Branch) or stored.role:
             return stored
+        # A lone dict or list among the arguments has been read as the object's own contents.
+        items = (
+            [*stored.children.values()] if stored.kind == "tuple" else [Branch(stored.kind, stored.children)]
+        )
         is_same = str(stored.notes.get("class")).rpartition(":")[2] == type(self.target).__qualname__
-        if not is_same or len(stored.children) != len(self.children):
+        if not is_same or len(items) != len(self.children) or stored.children.keys() == self.children.keys():
             return stored
-        return Branch("dict", dict(zip(self.children, stored.children.values(), strict=True)))
+        return Branch("dict", dict(zip(self.children, items, strict=True)))
 
     def _excuse(self, name: str, stored: Node, key: str, plan: Plan) -> None:
         """Lets a dataclass's extra attribute be absent: it may be newer than the checkpoint."""

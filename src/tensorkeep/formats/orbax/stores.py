@@ -41,7 +41,7 @@ class Store:
     def find(self, array: str, key: str) -> Blob | None:
         """Returns the value of one of an array's keys, or `None` if there is none."""
         file = self._file(f"{array}/{key}")
-        return file and Blob(file, 0, file.size)
+        return None if file is None else Blob(file, 0, file.size)
 
     def _file(self, path: str) -> File | None:
         """Opens a file once. The path is from the checkpoint, and is not let out of its folder."""

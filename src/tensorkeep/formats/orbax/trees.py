@@ -150,7 +150,7 @@ class TreeReader:
             return self._array(name, {})
         return Unreadable(self._files, f"a program's own handler has stored it, as the type {kind!r:.80}")
 
-    def _array(self, name: str, traits: dict[str, Any]) -> Any:
+    def _array(self, name: str, traits: dict[str, Any]) -> Node:
         if name in self._arrays:  # Orbax gives {"a.b": x} and {"a": {"b": y}} one name.
             raise Damage(f"two of its arrays were written over each other, under the name {name!r:.200}")
         keeps_all = bool(self._record.get("store_array_data_equal_to_fill_value"))

@@ -64,7 +64,7 @@ def _key(converter: Converter, call: Instance) -> Node:
 def _mapping(converter: Converter, call: Instance) -> Node:
     """Converts an immutable mapping to the dict that it wraps."""
     attributes = converter.attributes(call.state) or {}
-    inner = call.args[0] if call.args else attributes.get("_mapping", attributes.get("_dict"))
+    inner: Any = call.args[0] if call.args else attributes.get("_mapping", attributes.get("_dict"))
     if not is_mapping(inner):
         raise Unfamiliar
     return converter.adopt(converter.remember(call, Branch("dict", {})), pairs_of(inner))
