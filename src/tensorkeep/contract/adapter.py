@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorkeep.contract.places import Describe, TensorPlace
+from tensorkeep.contract.places import Describe, Place, Plan, TensorPlace
 from tensorkeep.tree.entry import Spec
+from tensorkeep.tree.nodes import Node
 from tensorkeep.tree.values import Symbol
 
 
@@ -50,6 +51,10 @@ class Adapter:
 
         `near` is the value that it replaces, which may suggest a device.
         """
+        return None
+
+    def new_subclass(self, plan: Plan, stored: Node) -> Place | None:
+        """Makes an unfilled tensor for a stored subclass, if it has those. May raise `CannotTake`."""
         return None
 
     def synchronize(self) -> None:

@@ -26,6 +26,7 @@ from tensorkeep.contract.staging import Stager, Updater
 from tensorkeep.tree.dtypes import bytes_of
 from tensorkeep.tree.entry import Buffer, Sink, Spec, Tensor, Value
 from tensorkeep.tree.nodes import Branch, Node, Spellings, Tree, describe
+from tensorkeep.tree.values import Symbol
 
 Choice = Literal["saved", "live"] | None
 """The `settings` argument of a restore: which side wins where the program has changed a setting."""
@@ -311,6 +312,8 @@ class ClaimOptions(NamedTuple):
     whole: bool = False  # The state is of no use in parts, so `skip` does not reach into it.
     incidental: bool = False  # Its tensors are only the insides of a generator or a loader.
     as_data: bool = False  # No object is restored, so the files of savers are just bytes.
+    # Makes the place of a new tensor subclass, given the stored one and its name. May raise `CannotTake`.
+    new_subclass: Callable[[Plan, Node, Any], Place] | None = None
 
 
 DEFAULT_CLAIM = ClaimOptions()
@@ -394,6 +397,12 @@ class Plan(Protocol):
 
     def has_skips(self) -> bool:
         """Says whether any key may be skipped."""
+
+    def find_class(self, name: str) -> type | None:
+        """Returns the class with this stored name, if the program already has it. Nothing is imported."""
+
+    def revive(self, symbol: Symbol) -> Any:
+        """Returns the constant, enum member or named tuple of a symbol, or raises `LookupError`."""
 
     # Taking what is stored.
 

@@ -14,7 +14,7 @@ from tensorkeep.contract.places import Builder, CannotTake, Place, TensorPlace
 from tensorkeep.errors import CheckpointError, UnsupportedError, warn
 from tensorkeep.objects.containers import FACTORIES, MAPPINGS, Container
 from tensorkeep.objects.legacy import with_new_names
-from tensorkeep.state.classes import Classes
+from tensorkeep.state.classes import Classes, refuse
 from tensorkeep.state.plan import RestorePlan
 from tensorkeep.tree import roles
 from tensorkeep.tree.entry import Sink, Tensor, Value
@@ -35,7 +35,7 @@ class StateBuilder(Builder):
         self.plan = plan
         self.in_place = in_place
         self._plain = plain_as is not None
-        self._classes = Classes(plan.live, _lack, plain=self._plain)
+        self._classes = Classes(plan.live, refuse, plain=self._plain)  # The plan has seen that none lacks.
         self._rebuilders: dict[str, Callable[[dict[str, Any]], Any]] = {}
         for adapter in plan.live.frameworks:
             if plain_as is None or adapter.name in (plain_as, "numpy", "python"):
@@ -247,7 +247,3 @@ def _replace_items(container: Any, contents: Any) -> None:
         container.update(contents)
     else:
         container.extend(contents)
-
-
-def _lack(what: str) -> None:
-    raise LookupError(f"this program has no {what}")  # The plan has refused this before any change.

@@ -6,7 +6,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from tensorkeep.contract.allocators import on_host
-from tensorkeep.contract.places import ClaimOptions, Place, Plan
+from tensorkeep.contract.places import CannotTake, ClaimOptions, Place, Plan
 from tensorkeep.state.classes import lacking_class
 from tensorkeep.state.walk import StateWalk
 from tensorkeep.tree import roles
@@ -40,6 +40,9 @@ class Claims:
         self, plan: Plan, stored: Node, key: str, name: Any, live: Place | None, options: ClaimOptions
     ) -> None:
         """Claims `stored` and all that is beneath it. `name` is its name in its branch."""
+        if type(stored) is Branch and not options.as_data and _is_subclass(stored):
+            self._add_subclass(plan, stored, key, name, live, options)
+            return
         if isinstance(stored, Tensor):
             self.tensors.setdefault(stored, ClaimedTensor(options, name, live))
         elif not options.as_data and (objection := _objection(self._walk, stored, live, options)):
@@ -80,6 +83,37 @@ class Claims:
                 roles.SAVER,
             ):
                 plan.offer(beside[child_name], None, join(key, child_name))  # It will be reported as missing.
+
+    def _add_subclass(
+        self, plan: Plan, stored: Branch, key: str, name: Any, live: Place | None, options: ClaimOptions
+    ) -> None:
+        """Plans to fill a tensor subclass: the live one if there is one, and otherwise a new one."""
+        if live is not None and role_of(live) == roles.TORCH_SUBCLASS:
+            plan.offer(live, stored, key)
+            return
+        if stored in self.edits:  # It has been claimed through another path.
+            return
+        self.edits[stored] = {}
+        try:
+            if options.new_subclass:
+                place: Place | None = options.new_subclass(plan, stored, name)
+            elif isinstance(live, Tensor):
+                raise CannotTake(f"a tensor subclass is stored, but the state has {live.spec}")
+            else:
+                place = next(
+                    filter(None, (each.new_subclass(plan, stored) for each in self._walk.frameworks)), None
+                )
+            if place is None:
+                raise CannotTake("a tensor subclass of torch is stored, and the program does not use torch")
+        except CannotTake as reason:
+            plan.mismatch(key, str(reason))
+        else:
+            plan.offer(place, stored, key)
+
+
+def _is_subclass(stored: Branch) -> bool:
+    # A flat format loses the role, but keeps the header.
+    return stored.role == roles.TORCH_SUBCLASS or roles.SUBCLASS_HEADER in stored.children
 
 
 def _objection(walk: StateWalk, stored: Node, live: Place | None, options: ClaimOptions) -> str | None:

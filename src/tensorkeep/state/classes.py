@@ -35,7 +35,7 @@ class Classes:
             if (value := adapter.revive(symbol)) is not None:
                 return value
         if not self._plain:
-            cls: Any = self._find_class(symbol.class_name)
+            cls: Any = self.find_class(symbol.class_name)
             if cls and issubclass(cls, enum.Enum) and (member := find_member(cls, symbol)) is not None:
                 return member
             if cls and issubclass(cls, tuple) and len(getattr(cls, "_fields", ())) == len(symbol.plain):
@@ -45,7 +45,7 @@ class Classes:
 
     def record_class(self, stored: Branch) -> Any:
         """Returns the class of a stored dataclass or named tuple, if the program has it with those fields."""
-        cls: Any = self._find_class(str(stored.notes.get("class")))
+        cls: Any = self.find_class(str(stored.notes.get("class")))
         if stored.role == roles.DATACLASS:
             fields = (
                 [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else None
@@ -58,7 +58,7 @@ class Classes:
         self._on_lack(str(stored.notes.get("class")))
         return None
 
-    def _find_class(self, name: str) -> type | None:
+    def find_class(self, name: str) -> type | None:
         """Looks among the state's own classes and the imported modules. A file cannot make it import any."""
         module, _, path = name.partition(":")
         known = self._live.classes
@@ -69,6 +69,11 @@ class Classes:
             found = getattr(sys.modules["tensorkeep"], path, found)
         moved = (cls for cls in known.values() if cls.__qualname__ == path)
         return known.get(name) or (found if isinstance(found, type) else next(moved, None))
+
+
+def refuse(what: str) -> None:
+    """An `on_lack` that raises."""
+    raise LookupError(f"this program has no {what}")
 
 
 def lacking_class(stored: Node, live: StateWalk) -> str | None:

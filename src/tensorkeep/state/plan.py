@@ -25,12 +25,14 @@ from tensorkeep.objects import savers
 from tensorkeep.objects.legacy import Renames, legacy_of
 from tensorkeep.objects.values import Unstorable
 from tensorkeep.state.claims import Claims
+from tensorkeep.state.classes import Classes, refuse
 from tensorkeep.state.conform import conformed
 from tensorkeep.state.skip import Skip
 from tensorkeep.state.walk import StateWalk
 from tensorkeep.tree import roles
 from tensorkeep.tree.entry import Entry, Spec, Tensor
 from tensorkeep.tree.nodes import Branch, Node, Spellings, Tree, children_of, edges, join, lies_in, root_key
+from tensorkeep.tree.values import Symbol
 
 _MOST_NESTED_MATCHES = 100
 
@@ -179,6 +181,12 @@ class RestorePlan(Plan):
 
     def has_skips(self) -> bool:
         return bool(self.skip)
+
+    def find_class(self, name: str) -> type | None:
+        return Classes(self.live, refuse).find_class(name)
+
+    def revive(self, symbol: Symbol) -> Any:
+        return Classes(self.live, refuse).revive(symbol)
 
     def assign(self, place: Place, stored: Node | None) -> None:
         if stored is None:

@@ -174,6 +174,8 @@ class Pickler:
                 self._sparse(branch, key) if role == roles.TORCH_SPARSE else self._quantized(branch, key)
             )
             return rebuilt + self._remember(branch)
+        if role == roles.TORCH_SUBCLASS and "outer" not in branch.notes:
+            raise _CannotHold("a tensor subclass, which only its own code can pickle")
         if branch.kind in ("deque", "defaultdict"):
             raise _CannotHold(f"a {branch.kind} with weights_only=True")
         if branch.kind in ("list", "tuple"):

@@ -116,6 +116,8 @@ def _parameter(converter: TensorConverter, call: Instance, changes: Changes) -> 
         data, requires_grad = call.args[:2]
     elif type(call.state) is tuple and len(call.state) == 5:  # This is a Variable, as before torch 0.4.
         data, _, _, requires_grad, _ = call.state
+    elif len(call.args) == 1 and type(call.state) is tuple and len(call.state) == 3:  # So is this.
+        data, requires_grad = call.args[0], call.state[0]
     else:
         raise Unfamiliar
     own = {"parameter": not call.name.endswith("Variable"), "requires_grad": requires_grad is True}
@@ -129,7 +131,12 @@ def _of_subclass(converter: TensorConverter, call: Instance, changes: Changes) -
     if name_of(function) == "torch._utils:_rebuild_wrapper_subclass":
         wrapper = Instance(expect(cls, Global))
         wrapper.state = attributes
-        return converter.node(wrapper)
+        node = converter.node(wrapper)
+        if isinstance(node, Branch) and node.role is None:
+            _, dtype, shape, *_ = expect(args, tuple)
+            outer = {"shape": list(lengths_in(shape)), "dtype": f"torch.{dtype_named(dtype)}"}
+            node.notes |= {"role": roles.TORCH_SUBCLASS, "outer": outer}
+        return node
     return _inner(converter, Instance(expect(function, Global), expect(args, tuple)), changes)
 
 

@@ -9,17 +9,24 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from tensorkeep.contract.places import Describe, TensorPlace, Walk
+from tensorkeep.contract.places import Describe, Place, Plan, TensorPlace, Walk
 from tensorkeep.distributed import ProcessGroup
 from tensorkeep.frameworks.base import FrameworkAdapter
 from tensorkeep.frameworks.torch import generators, process_groups
 from tensorkeep.frameworks.torch.modules.module import describe_module
 from tensorkeep.frameworks.torch.optimizers import schedulers, zero
 from tensorkeep.frameworks.torch.optimizers.optimizer import describe_optimizer
-from tensorkeep.frameworks.torch.tensors import accelerators, dense, describe_tensor, sparse_and_quantized
+from tensorkeep.frameworks.torch.tensors import (
+    accelerators,
+    dense,
+    describe_tensor,
+    new_subclasses,
+    place_apart,
+    sparse_and_quantized,
+)
 from tensorkeep.tree import roles
 from tensorkeep.tree.entry import Spec
-from tensorkeep.tree.nodes import Tree
+from tensorkeep.tree.nodes import Node, Tree
 from tensorkeep.tree.values import Symbol
 
 _CONSTANTS = (torch.dtype, torch.layout, torch.qscheme, torch.memory_format)
@@ -67,6 +74,10 @@ class TorchAdapter(FrameworkAdapter):
 
     def new_tensor(self, spec: Spec, near: Any = None, on_host: bool = False) -> TensorPlace | None:
         return dense.new_tensor(spec, "cpu" if on_host else dense.device_for(spec, near))
+
+    def new_subclass(self, plan: Plan, stored: Node) -> Place:
+        blank = new_subclasses.blank_for(stored, plan, lambda cls: new_subclasses.is_vouched_for(cls, plan))
+        return place_apart(blank, plan.live)
 
     def converted(self, stored: Tree, live: Walk) -> Tree:
         from tensorkeep.frameworks.torch.modules.transformers_weights import (

@@ -1,4 +1,4 @@
-"""All uses of the private names of PyTorch, and of torchmetrics, peft and accelerate, which build on it.
+"""All uses of the private names of PyTorch, and of torchmetrics, peft, accelerate and torchao.
 
 `tests/frameworks/torch/test_private_names.py` tries each one. It also tries the few that are used by layers
 that may not import torch:
@@ -51,6 +51,23 @@ def swap_contents(one: torch.Tensor, other: torch.Tensor) -> None:
 def as_subclass(cls: Any, tensor: torch.Tensor, requires_grad: bool) -> Any:
     """Returns a leaf of that class with the tensor's memory, without calling the class's constructor."""
     return torch.Tensor._make_subclass(cls, tensor, requires_grad)
+
+
+def empty_wrapper(like: torch.Tensor, device: Any, cls: Any = None) -> Any:
+    """Returns a tensor subclass without memory or attributes. It is of the class of `like`, by default."""
+    options: Any = {"dtype": like.dtype, "device": device, "requires_grad": like.requires_grad}
+    return torch.Tensor._make_wrapper_subclass(cls or type(like), like.shape, like.stride(), **options)
+
+
+def unmark_parameter(subclass: Any) -> None:
+    """Makes a tensor subclass that counts as a parameter an ordinary tensor of its class."""
+    vars(subclass).pop("_is_param", None)
+    subclass.requires_grad = False
+
+
+def is_pending(tensor: Any) -> bool:
+    """Says whether the tensor wraps the result of a collective, which its `wait()` gives."""
+    return type(tensor).__name__ == "AsyncCollectiveTensor"
 
 
 def uncoalesced_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -194,6 +211,10 @@ SCHEDULER_BOOKKEEPING = {
     SCHEDULER_PARTS,
 }
 """The attributes of a scheduler that are not derived from its arguments."""
+SCHEDULER_NOVELTIES = {"_anneal_func_type", "_scale_fn_custom", "_scale_fn_ref", "_anneal_strategy"}
+"""The attributes of schedulers that only some releases have, beside those for bookkeeping."""
+ANNEAL_KINDS = ("_anneal_func_type", "_anneal_strategy")
+"""The attributes in which `OneCycleLR` and `SWALR` say "cos" or "linear"."""
 ANNEAL_STRATEGY = "_anneal_strategy"
 """The attribute in which the `SWALR` of newer releases names its function."""
 
@@ -218,6 +239,22 @@ def has_load_hooks(optimizer: Any) -> bool:
     return bool(
         optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks
     )
+
+
+# torchao
+
+SUBCLASS_CACHES = ("_precomputed_scale",)
+"""The inner tensors that a subclass has only at times, and works out again from the others."""
+
+
+def makes_low_bit_moments(optimizer: Any) -> bool:
+    """Says whether the optimizer is one of torchao's, or made from one, for which `low_bit_moment` works."""
+    return hasattr(type(optimizer), "_new_buffer") and hasattr(type(optimizer), "_subclass_zeros")
+
+
+def low_bit_moment(optimizer: Any, parameter: torch.Tensor, is_signed: bool) -> Any:
+    """Returns the moment with which the optimizer would start. It is plain for a small parameter."""
+    return optimizer._new_buffer(parameter, is_signed)
 
 
 # torchmetrics, peft and accelerate

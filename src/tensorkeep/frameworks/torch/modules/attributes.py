@@ -12,18 +12,20 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import Module, Parameter
 
-from tensorkeep.contract.places import Builder, Part, Place, Plan
+from tensorkeep.contract.places import Builder, ClaimOptions, Part, Place, Plan, TensorPlace
 from tensorkeep.frameworks.torch import private
 from tensorkeep.frameworks.torch.modules.structure import TORCH_ATTRIBUTES, Structure
+from tensorkeep.frameworks.torch.tensors.subclasses import is_subclass
 from tensorkeep.objects.values import AnyValue
-from tensorkeep.tree.entry import Tensor
-from tensorkeep.tree.nodes import Node, describe
+from tensorkeep.tree.entry import Spec, Tensor
+from tensorkeep.tree.nodes import Node, describe, role_of
 
 NOTE = "attributes"
 """The note of a submodule that lists which of its stored children are attributes."""
@@ -55,7 +57,10 @@ class Attribute(AnyValue):
         elif plan.begin(Part(self._owner, self._name, stored, key)):
             # Asking the plan gives the value only once, even if this restore makes the attribute.
             self.is_due = True
-            super().match(stored, key, plan)
+            self._claim(stored, key, plan)
+
+    def _claim(self, stored: Node, key: str, plan: Plan) -> None:
+        super().match(stored, key, plan)
 
     def result(self, builder: Builder) -> Any:
         return super().result(builder) if self.is_due else self.target
@@ -70,6 +75,31 @@ class Attribute(AnyValue):
             # shared state once for each metric.
             value = copy.deepcopy(value)
         setattr(holder, name, value)
+
+
+class LateBuffer(Attribute):
+    """The place of a buffer that is `None` in a new module, and had been set in the stored one."""
+
+    def _claim(self, stored: Node, key: str, plan: Plan) -> None:
+        if isinstance(stored, Tensor) or "torch." in str(role_of(stored)):
+            plan.claim(stored, key, options=ClaimOptions(self._allocate))
+        else:
+            plan.mismatch(key, f"{describe(stored)} is stored, but the state has a buffer")
+
+    def _allocate(self, plan: Plan, spec: Spec, name: str, live: Place | None) -> TensorPlace:
+        module = self._owner.target
+        return plan.new_tensor("torch", spec, next(chain(module.parameters(), module.buffers()), None))
+
+
+def unset_buffers(module: Module | None) -> list[str]:
+    """Returns the names of the module's persistent buffers that are `None`, and that it may yet set."""
+    if module is None:
+        return []
+    unset = [name for name, each in private.buffers_of(module).items() if each is None]
+    # A norm that tracks no statistics has them as `None` for good, and would use any that it was given.
+    if not unset or getattr(module, "track_running_stats", None) is False:
+        return []
+    return [name for name in unset if name not in private.unsaved_buffers(module)]
 
 
 def in_form_of(live: Any, value: Any) -> Any:
@@ -174,7 +204,7 @@ def holds_tensors(value: Any) -> bool:
 
 def _is_quantized(name: str, tensor: torch.Tensor) -> bool:
     """Says whether a parameter or a buffer looks like a weight of 8 bits or less."""
-    if tensor.dtype.itemsize > 1 or tensor.dtype is torch.bool:
+    if tensor.dtype.itemsize > 1 or tensor.dtype is torch.bool or is_subclass(tensor):
         return False
     # A buffer of bytes under any other name is more likely a mask.
     return tensor.dtype.is_floating_point or isinstance(tensor, Parameter) or "weight" in name

@@ -156,6 +156,8 @@ class ModuleContents:
                 self.submodules[prefix].notes[lora.NOTE] = merged
                 self.lora_layers.append(self.submodules[prefix])
                 found |= lora.caches_of(module)
+            if not walk.saving and attributes.unset_buffers(module):
+                self._submodule_of(prefix, values, walk)  # It needs a place, in case one is stored.
             if found or (is_bare and not walk.saving):
                 submodule, _ = self._submodule_for_extra(prefix, values, walk)
                 # They are visited last, or a view of another module's tensor would give that a new key.
@@ -217,7 +219,9 @@ class ModuleContents:
             if prefix[:-1] in values or "." in step:
                 return parent, name[len(parent.prefix) :]
             part = self.structure.parts.get(prefix)
-            submodule = SubmodulePlace(part.module if part else None, prefix, join(parent.key, step))
+            submodule = SubmodulePlace(
+                part.module if part else None, prefix, join(parent.key, step), self.root
+            )
             self.submodules[prefix] = parent.children[step] = parent.takers[step] = submodule
         submodule = self.submodules[prefix]
         return submodule, submodule.stored_name(name[cut:], walk)

@@ -11,7 +11,7 @@ from tensorkeep.frameworks.torch import private
 from tensorkeep.frameworks.torch.modules import migration
 from tensorkeep.frameworks.torch.modules.contents import ModuleContents
 from tensorkeep.frameworks.torch.modules.structure import load_leniently, migrates
-from tensorkeep.frameworks.torch.tensors import materialise
+from tensorkeep.frameworks.torch.tensors import materialise, subclasses
 from tensorkeep.objects.values import AnyValue
 from tensorkeep.util.introspection import supported_options
 
@@ -36,10 +36,21 @@ def load_through_torch(contents: ModuleContents, restored: dict[str, Any]) -> li
             continue
         # A load that moves values about would corrupt them if they were the very tensors that it writes to.
         is_shared = isinstance(value, torch.Tensor) and name.startswith(migrating) and value is own.get(name)
-        state[structure.torch_name(name)] = value.detach().clone() if is_shared else value
+        if not subclasses.is_subclass(value):
+            state[structure.torch_name(name)] = value.detach().clone() if is_shared else value
+        elif is_shared or value is not own.get(name) or not _is_lenient(contents):
+            # Otherwise it is left out: it has been filled, and its `copy_` may be missing or may round.
+            state[structure.torch_name(name)] = subclasses.copy_of(value) if is_shared else value
     metadata = contents.metadata | migration.stored_metadata(structure, contents.root.stored)
+    for prefix, submodule in contents.submodules.items():
+        for name, version in submodule.versions.items():
+            metadata[(structure.parts[prefix].attribute_prefix + name).rstrip(".")] = version
     private.set_metadata(state, OrderedDict(metadata))
     return load_leniently(contents.root.target, state)
+
+
+def _is_lenient(contents: ModuleContents) -> bool:
+    return bool(supported_options(contents.root.target.load_state_dict, strict=False))
 
 
 def _required_live_values(contents: ModuleContents, own: dict[str, Any]) -> dict[str, Any]:
@@ -47,7 +58,7 @@ def _required_live_values(contents: ModuleContents, own: dict[str, Any]) -> dict
 
     `own` has the module's parameters and buffers, which a load with `strict=False` can do without.
     """
-    lenient = bool(supported_options(contents.root.target.load_state_dict, strict=False))
+    lenient = _is_lenient(contents)
     migrated = tuple(each.prefix for each in contents.submodules.values() if each.migrated is not None)
     kept = {
         name: place.target

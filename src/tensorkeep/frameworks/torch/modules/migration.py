@@ -14,7 +14,7 @@ import torch
 from torch.nn import Module, Parameter
 
 from tensorkeep.frameworks.torch import private
-from tensorkeep.frameworks.torch.modules.structure import Structure
+from tensorkeep.frameworks.torch.modules.structure import WRAPPER_NAMES, Structure
 from tensorkeep.frameworks.torch.tensors.dtypes import torch_dtype
 from tensorkeep.tree import roles
 from tensorkeep.tree.entry import Tensor, Value
@@ -39,6 +39,8 @@ def flatten(node: Node, prefix: str = "") -> dict[str, Node]:
 def stored_metadata(structure: Structure, stored: Node | None) -> OrderedDict[str, Any]:
     """Returns the saved version of each submodule for which it is known, as torch's `_metadata`."""
     of_state_dict = stored.notes.get("module_metadata", {}) if isinstance(stored, Branch) else {}
+    # A wrapper comes before the module in it, which therefore wins.
+    versions = {_unwrapped(name, structure): each for name, each in of_state_dict.items()}
     metadata: OrderedDict[str, Any] = OrderedDict()
     for prefix, part in structure.parts.items():
         node = stored
@@ -47,10 +49,20 @@ def stored_metadata(structure: Structure, stored: Node | None) -> OrderedDict[st
         if isinstance(node, Branch) and node.role == roles.MODULE:
             found = node.notes.get("metadata", FIRST_VERSION)
         else:
-            found = of_state_dict.get(prefix[:-1])
+            found = versions.get(prefix)
         if found is not None:
             metadata[part.attribute_prefix[:-1]] = thaw(found)
     return metadata
+
+
+def _unwrapped(name: Any, structure: Structure) -> str:
+    """Returns our prefix for a submodule's name in a file, which has the names of its wrappers too."""
+    prefix = ""
+    for step in filter(None, str(name).split(".")):
+        is_wrapper = step in (*WRAPPER_NAMES, private.CHECKPOINTED[2])
+        if not is_wrapper or f"{prefix}{step}." in structure.parts:
+            prefix += f"{step}."
+    return prefix
 
 
 def accepts(module: Module, live: dict[str, Node], stored: Node, versions: dict[str, Any]) -> bool:

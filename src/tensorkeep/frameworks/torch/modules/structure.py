@@ -20,6 +20,9 @@ _WRAPPERS = (
     (*private.CHECKPOINTED, False),
 )
 
+WRAPPER_NAMES = frozenset(child for _, _, child, shows in _WRAPPERS if shows)
+"""What wrappers add to the names in a `state_dict()`."""
+
 
 class Part(NamedTuple):
     """A submodule with torch's two names for it. Each prefix is empty or ends in a dot."""

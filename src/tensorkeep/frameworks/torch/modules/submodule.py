@@ -10,12 +10,14 @@ from tensorkeep.contract.allocators import on_host
 from tensorkeep.contract.places import CannotStore, ClaimOptions, Part, Place, Plan
 from tensorkeep.frameworks.torch import private
 from tensorkeep.frameworks.torch.modules import attributes, migration
-from tensorkeep.frameworks.torch.modules.attributes import Attribute
-from tensorkeep.frameworks.torch.modules.structure import Structure, migrates
+from tensorkeep.frameworks.torch.modules.attributes import Attribute, LateBuffer
+from tensorkeep.frameworks.torch.modules.structure import WRAPPER_NAMES, Structure, migrates
 from tensorkeep.objects.containers import Group
 from tensorkeep.tree import roles
 from tensorkeep.tree.entry import Tensor
-from tensorkeep.tree.nodes import Branch, Node, children_of, join
+from tensorkeep.tree.nodes import Branch, Node, Spellings, children_of, join
+
+_MOST_WRAPPERS = 8
 
 
 class SubmodulePlace(Group):
@@ -24,10 +26,21 @@ class SubmodulePlace(Group):
     The target is `None` for a prefix in `state_dict()` that belongs to no submodule.
     """
 
-    __slots__ = ("has_extra_children", "key", "migrated", "prefix", "stored", "takers", "wrapping")
+    __slots__ = (
+        "has_extra_children",
+        "key",
+        "migrated",
+        "prefix",
+        "root",
+        "stored",
+        "takers",
+        "versions",
+        "wrapping",
+    )
 
-    def __init__(self, module: Module | None, prefix: str, key: str) -> None:
+    def __init__(self, module: Module | None, prefix: str, key: str, root: Any = None) -> None:
         super().__init__(module, notes={"role": roles.MODULE})
+        self.root = root  # the place of the outermost module, unless this is it
         self.prefix = prefix
         self.key = key
         self.wrapping: list[str] = []  # the names that its wrappers add in torch's own files
@@ -37,6 +50,8 @@ class SubmodulePlace(Group):
         self.has_extra_children = False
         # The stored nodes that its own load takes, if their keys or shapes differ from its children's.
         self.migrated: dict[str, Node] | None = None
+        # The versions with which that load takes them, by the names that torch has within this submodule.
+        self.versions: dict[str, Any] = {}
         self.stored: Node | None = None
 
     @property
@@ -74,15 +89,39 @@ class SubmodulePlace(Group):
         return self.stored.notes.get(name) if isinstance(self.stored, Branch) else None
 
     def match(self, stored: Node, key: str, plan: Plan) -> None:
-        if self.wrapping and self.wrapping[0] not in self.takers:
-            stored = plan.follow(key, "/".join(self.wrapping)) or stored
+        if wrapping := self._stored_wrapping(stored, key, plan):
+            stored = plan.follow(key, "/".join(wrapping)) or stored
         self.stored = self.stored or stored
         self._expect_attributes(stored)
         if self.target is not None and migrates(self.target) and self._migrate(stored, key, plan):
             return
+        for name in attributes.unset_buffers(self.target):
+            if name not in self.takers and plan.is_stored(join(key, name)):
+                self.takers[name] = LateBuffer(self, name)
+                self.has_extra_children = True
         offered = plan.offered(self, stored, key)
         for name, child in self.takers.items():
             plan.offer(child, offered.get(name), join(key, name))
+
+    def _stored_wrapping(self, stored: Node, key: str, plan: Plan) -> list[str]:
+        """Returns the names that wrappers have put before all that is stored for it, as `module.`."""
+        steps: list[str] = []
+        # Looking up every submodule's key would be slow, and a branch with several children has no wrapper.
+        if all(str(name).startswith(tuple(WRAPPER_NAMES)) for name in children_of(stored)):
+            found = plan.spellings(key)
+            while (step := self._wrapper_in(found)) and len(steps) < _MOST_WRAPPERS:
+                steps.append(step)
+                found = found.children[step]
+        is_wrapped = self.wrapping and self.wrapping[0] not in self.takers
+        return steps or (self.wrapping if is_wrapped else [])
+
+    def _wrapper_in(self, found: Spellings) -> str | None:
+        """Returns the only stored name, if that is a wrapper's and cannot be one of its own children."""
+        if len(found.children) != 1 or (step := next(iter(found.children))) not in WRAPPER_NAMES:
+            return None
+        inner = found.children[step].children.keys()
+        is_own = step in self.takers and (len(self.takers) == 1 or not inner >= self.takers.keys())
+        return step if inner and not is_own else None
 
     def _expect_attributes(self, stored: Node) -> None:
         """Adds a place for each stored attribute that the live module has yet to make."""
@@ -114,15 +153,32 @@ class SubmodulePlace(Group):
             return False
         if any(plan.is_spent(place, keys[name]) for name, place in live.items()):  # type: ignore[arg-type]
             return False
-        structure = Structure(self.target)
-        versions = structure.versions() | migration.stored_metadata(structure, stored)
-        if not migration.accepts(self.target, live, stored, versions):
+        trials = self._possible_versions(stored)
+        versions = next((each for each in trials if migration.accepts(self.target, live, stored, each)), None)
+        if versions is None:
             return False
-        self.migrated = flat
+        self.migrated, self.versions = flat, versions
         plan.begin(whole)
+        for name in live:
+            if name not in flat:  # The load makes it of what is stored.
+                plan.take_whole(next(iter(flat.values())), keys[name])
         for name, node in flat.items():
             plan.claim(node, keys[name], options=ClaimOptions(on_host("torch")))
         return True
+
+    def _possible_versions(self, stored: Node) -> list[dict[str, Any]]:
+        """Returns the versions to try. Where none is stored, it is the live one, or else as old as can be."""
+        structure, root = Structure(self.target), self.root or self
+        whole = root.contents.structure
+        of_root = migration.stored_metadata(whole, root.stored)
+        known = {
+            part.attribute_prefix[:-1]: of_root[name]
+            for prefix, part in structure.parts.items()
+            if (outer := whole.parts.get(self.prefix + prefix))
+            and (name := outer.attribute_prefix[:-1]) in of_root
+        } | migration.stored_metadata(structure, stored)
+        live = structure.versions()
+        return [live | known, *([{name: {} for name in live} | known] if live.keys() - known.keys() else [])]
 
 
 def _fits(live: Any, stored: Node) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from tensorkeep.frameworks.torch import private
+from tensorkeep.frameworks.torch.tensors.subclasses import is_subclass
 
 
 def load_exactly(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
@@ -102,5 +103,6 @@ def _stand_in(value: Any, parameter: torch.Tensor) -> Any:
     That spares the memory of a cast, and hides the containers that torch cannot rebuild.
     """
     if isinstance(value, torch.Tensor):
-        return parameter.new_empty(0) if value.dtype != parameter.dtype and value.numel() > 1 else value
+        is_hidden = is_subclass(value) or (value.dtype != parameter.dtype and value.numel() > 1)
+        return torch.empty(0, dtype=parameter.dtype, device=parameter.device) if is_hidden else value
     return value if isinstance(value, int | float) else None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensorkeep.contract.places import Place, Plan, TensorPlace
-from tensorkeep.frameworks.torch.tensors import dense, dtensors
+from tensorkeep.frameworks.torch.tensors import dense, dtensors, subclasses
 from tensorkeep.tree.casts import cast, check_casts
 from tensorkeep.tree.dtypes import DType
 from tensorkeep.tree.entry import Spec, Tensor
@@ -74,7 +74,6 @@ def allocate(
             return live
     # Step counts and other scalars live on the host unless the optimizer had moved them.
     on_host = not like_parameter and not spec.shape and "device" not in spec.traits
-    place = dense.new_tensor(
-        spec, "cpu" if on_host else dense.real_device(parameter), parameter if like_parameter else None
-    )
+    layout_of = parameter if like_parameter and not subclasses.is_subclass(parameter) else None
+    place = dense.new_tensor(spec, "cpu" if on_host else dense.real_device(parameter), layout_of)
     return place or plan.new_tensor("numpy", spec)

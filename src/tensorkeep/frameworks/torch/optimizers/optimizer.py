@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from tensorkeep.contract.places import Builder, ClaimOptions, Order, Part, Place, Plan, Walk
 from tensorkeep.frameworks.torch import gradients, private
 from tensorkeep.frameworks.torch.fsdp1 import refuse_flattened
-from tensorkeep.frameworks.torch.optimizers import moments, trainable
+from tensorkeep.frameworks.torch.optimizers import low_bit, moments, trainable
 from tensorkeep.frameworks.torch.optimizers.launch_settings import (
     KERNEL_OPTIONS,
     MEMBER_FIELDS,
@@ -22,7 +22,7 @@ from tensorkeep.frameworks.torch.optimizers.loading import load_exactly
 from tensorkeep.frameworks.torch.optimizers.pairing import Member, members_of, pair_members, tie_states
 from tensorkeep.frameworks.torch.optimizers.param_groups import GroupMatch
 from tensorkeep.frameworks.torch.optimizers.updates import TorchUpdater
-from tensorkeep.frameworks.torch.tensors import describe_tensor
+from tensorkeep.frameworks.torch.tensors import describe_subclass, describe_tensor, subclasses
 from tensorkeep.frameworks.torch.tensors.dtypes import torch_dtype
 from tensorkeep.objects import settings
 from tensorkeep.objects.containers import Group
@@ -92,8 +92,13 @@ class OptimizerPlace(Group):
                 for group in self._state_dict["param_groups"]
             ],
         }
-        self.adopt(named.items(), key, walk)
         optimizer = self.target
+        if walk.saving:
+            numbers = dict(zip(map(id, self.parameters), self._numbers, strict=True))
+            for parameter, name, moment in low_bit.partly_quantized(optimizer):
+                owner = join(join(key, "state"), names[numbers[id(parameter)]])
+                walk.visit(moment, join(owner, name), describe_subclass)
+        self.adopt(named.items(), key, walk)
         self._launches = [
             group_launch(optimizer, n, is_late=walk.is_late) for n in range(len(named["param_groups"]))
         ]
@@ -273,7 +278,10 @@ class OptimizerPlace(Group):
                 state,
                 member_key,
                 live_states.get(member.name),
-                ClaimOptions(partial(moments.allocate, tied, parameter)),
+                ClaimOptions(
+                    partial(moments.allocate, tied, parameter),
+                    new_subclass=partial(low_bit.blank_moment, self.target, parameter),
+                ),
             )
 
     def _match_unowned_states(self, saved: list[Member], states: Any, key: str, plan: Plan) -> None:
@@ -341,6 +349,11 @@ class OptimizerPlace(Group):
     def attributes(self) -> dict[str, Any]:
         # An optimizer copies only three attributes. A scheduler's wrapper of `step` belongs to the original.
         return {name: value for name, value in vars(self.target).items() if name != "step"}
+
+    def copy_into(self, copies: dict[int, Any]) -> None:
+        for _, place in edges(self.children["state"], ""):
+            if isinstance(place, subclasses.SubclassPlace):
+                place.copy_into(copies)
 
     def stands_for(self, stored: Node) -> bool:
         return role_of(stored) == roles.OPTIMIZER

@@ -12,7 +12,7 @@ from typing import Any
 
 from tensorkeep.contract.places import Builder, Order, Place, Plan, Walk
 from tensorkeep.frameworks.torch import private
-from tensorkeep.frameworks.torch.optimizers import swa
+from tensorkeep.frameworks.torch.optimizers import releases, swa
 from tensorkeep.frameworks.torch.optimizers.launch_settings import (
     FUNCTION_NAME,
     FUNCTIONS,
@@ -57,6 +57,9 @@ class _SchedulerPlace(Stateful):
     def launch_record(self) -> settings.Values:
         return self.launch.record
 
+    def conforms(self, stored: Branch) -> bool:
+        return super().conforms(stored) and not releases.has_pickled_functions(stored)
+
     def match(self, stored: Node, key: str, plan: Plan) -> None:
         if plan.is_partial:
             plan.needs_whole_state()
@@ -66,6 +69,9 @@ class _SchedulerPlace(Stateful):
         plan.postpone(Order.SCHEDULER, partial(self._match, stored, key, plan))
 
     def _match(self, stored: Node, key: str, plan: Plan) -> None:
+        if releases.has_pickled_functions(stored):
+            stored = releases.without_functions(stored, self.target, key, plan)
+            plan.assign(self, stored)
         Stateful.match(self, stored, key, plan)
         parts = {name: each.read() for name, each in children_of(stored).items() if isinstance(each, Value)}
         # Without a record of the launch, the stored attributes are the best guess. That guess is too weak to
@@ -119,10 +125,10 @@ class _SchedulerPlace(Stateful):
         )
         # accelerate's wrapper does not say which class it wrapped.
         saved = "" if saved == _ACCELERATED else saved
-        theirs_only = stored.children.keys() - self.children.keys()
-        ours_only = self.children.keys() - stored.children.keys()
         # A plain state_dict names no class, and may be from another release of torch.
-        differs = saved != ours if saved else bool(theirs_only and ours_only)
+        differs = (
+            saved != ours if saved else releases.is_of_another(stored.children, self.children, self.target)
+        )
         if differs:
             name = type(self.target).__name__
             return f"the state of {saved or 'another scheduler'} is stored, which {name} cannot use"

@@ -1,7 +1,8 @@
 """PyTorch's tensors: how each kind gives its bytes, and takes them back.
 
-This file chooses between the kinds, which are in `dense`, `dtensors` and `sparse_and_quantized`. The bytes of
-a tensor on an accelerator go through `transfers`, or for a background save through `pinned_stage`.
+This file chooses between the kinds, which are in `dense`, `dtensors`, `sparse_and_quantized` and
+`subclasses`. The bytes of a tensor on an accelerator go through `transfers`, or for a background save through
+`pinned_stage`.
 """
 
 from __future__ import annotations
@@ -14,7 +15,15 @@ from torch.nn.parameter import is_lazy
 
 from tensorkeep.contract.places import CannotStore, Place, Walk
 from tensorkeep.frameworks.torch import private
-from tensorkeep.frameworks.torch.tensors import dense, dtensors, sparse_and_quantized
+from tensorkeep.frameworks.torch.tensors import (
+    dense,
+    dtensors,
+    new_subclasses,
+    sparse_and_quantized,
+    subclasses,
+)
+from tensorkeep.frameworks.torch.tensors.subclass_shards import ShardsPlace, WholePlace
+from tensorkeep.tree.nodes import join
 
 _STRIDED = torch.strided
 
@@ -27,15 +36,45 @@ def describe_tensor(tensor: torch.Tensor, key: str, walk: Walk, as_data: bool = 
     if type(tensor) is not torch.Tensor and type(tensor) is not Parameter:
         if is_lazy(tensor):
             return dense.describe_lazy(tensor, key, walk)
+        if subclasses.is_subclass(tensor):
+            return describe_subclass(tensor, key, walk)
         if dtensors.is_dtensor(tensor):
             return dtensors.describe_dtensor(tensor, key, walk, as_data)
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise CannotStore(
-                f"a {type(tensor).__name__} keeps its values elsewhere. Convert it to a plain tensor."
+                f"a {type(tensor).__name__} keeps its values elsewhere. Convert it to a plain tensor, or "
+                "give its class __tensor_flatten__ and __tensor_unflatten__."
             )
     if tensor.layout is not _STRIDED or tensor.is_quantized or tensor.is_nested:
         return sparse_and_quantized.describe(tensor, key, walk)
     return dense.describe_dense(tensor, key, walk, as_data)
+
+
+def describe_subclass(tensor: Any, key: str, walk: Walk) -> Place:
+    """Returns the place of a tensor subclass, or of a DTensor that is stored shard by shard as such."""
+    place = _subclass_place(tensor)
+    if isinstance(place, ShardsPlace) and walk.saving and walk.ranks == 1:
+        place.check_whole()
+    new_subclasses.note_class(type(tensor), walk)
+    if key:
+        walk.tensor_keys.setdefault(id(tensor), key)  # An optimizer stores its state under this key.
+    return walk.remember(place.unfold(lambda part, name: walk.visit(part, join(key, name), _describe_part)))
+
+
+def place_apart(tensor: Any, walk: Walk) -> Place:
+    """Returns the place of a new subclass or DTensor of them, which is no part of the walked state."""
+    return _subclass_place(tensor).unfold(lambda part, _: walk.visit_separately(part))
+
+
+def _subclass_place(tensor: Any) -> subclasses.SubclassPlace:
+    if not dtensors.is_dtensor(tensor):
+        return WholePlace(tensor)
+    dtensors.refuse_partial(tensor)
+    return ShardsPlace(tensor)
+
+
+def _describe_part(tensor: torch.Tensor, key: str, walk: Walk) -> Place:
+    return describe_tensor(tensor, key, walk, as_data=True)
 
 
 def storage_of(value: Any) -> int | None:

@@ -47,7 +47,7 @@ class DTensorPlace(ShardedPlace):
     def _cut_local(self) -> list[Tile]:
         """Returns the tiles of the local shard. Raises if its shape contradicts the placements."""
         local = private.shard_of(self.target)
-        local = local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
+        local = local.wait() if private.is_pending(local) else local
         if type(local) not in (torch.Tensor, torch.nn.Parameter):
             raise CannotStore(f"its shard is a {type(local).__name__}, which keeps its values elsewhere.")
         expected = self._regions[-1][1].end if self._regions else None
@@ -102,11 +102,7 @@ class DTensorPlace(ShardedPlace):
 
 def describe_dtensor(tensor: Any, key: str, walk: Walk, as_data: bool) -> TensorPlace:
     """Returns the place of a DTensor, which all DTensors with the same local view share."""
-    if any(placement.is_partial() for placement in tensor.placements):
-        raise CannotStore(
-            "it has a Partial placement, so each rank has only a term of its values. "
-            "Call redistribute() on it first."
-        )
+    refuse_partial(tensor)
     if tensor.is_meta and walk.saving:
         raise CannotStore("it is on the meta device, and has no values. Initialise or restore it first.")
     place, local = DTensorPlace(tensor, dense.spec_of(tensor, as_data=as_data)), private.shard_of(tensor)
@@ -114,6 +110,38 @@ def describe_dtensor(tensor: Any, key: str, walk: Walk, as_data: bool) -> Tensor
     # this rank's shard is empty and has no address.
     view = local.storage_offset(), local.stride(), tensor.dtype, place.shape, tensor.placements
     return walk.share(view, place, key, private.storage_id(local.untyped_storage()))
+
+
+def refuse_partial(tensor: Any) -> None:
+    """Raises for a DTensor whose values are yet to be added up."""
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise CannotStore(
+            "it has a Partial placement, so each rank has only a term of its values. "
+            "Call redistribute() on it first."
+        )
+
+
+def regions_of(tensor: Any) -> list[Region]:
+    """Returns the boxes of a DTensor that this rank's shard holds."""
+    mesh = tensor.device_mesh
+    if (position := mesh.get_coordinate()) is None:
+        return []
+    boxes = _regions(tuple(tensor.shape), tensor.placements, tuple(mesh.shape), tuple(position))
+    return [region for region, _ in boxes]
+
+
+def shard_shapes(tensor: Any) -> set[tuple[int, ...]]:
+    """Returns the shapes that the shards of a DTensor have, over all ranks."""
+    return _shard_shapes(tuple(tensor.shape), tensor.placements, tuple(tensor.device_mesh.shape))
+
+
+@lru_cache(maxsize=4096)
+def _shard_shapes(
+    shape: tuple[int, ...], placements: tuple[Any, ...], mesh: tuple[int, ...]
+) -> set[tuple[int, ...]]:
+    positions = itertools.product(*map(range, mesh))
+    shards = (_regions.__wrapped__(shape, placements, mesh, position) for position in positions)
+    return {boxes[-1][1].end if boxes else (0,) for boxes in shards}
 
 
 def new_like(template: Any, spec: Spec) -> TensorPlace | None:
@@ -144,9 +172,10 @@ def materialise(tensor: Any, home: str | None = None) -> None:
 
 def _empty_like(template: Any, dtype: torch.dtype, home: str | None = None) -> Any:
     """Does as `torch.empty_like`, but avoids DTensor's dispatch, which is ten times slower."""
-    local = torch.empty_like(
-        private.shard_of(template), dtype=dtype, device=home or _device_of(template), requires_grad=False
-    )
+    shard, device = private.shard_of(template), home or _device_of(template)
+    if hasattr(shard, "__tensor_flatten__"):  # `empty_like` would give that subclass, or fail.
+        shard = torch.empty(shard.shape, device="meta")
+    local = torch.empty_like(shard, dtype=dtype, device=device, requires_grad=False)
     return private.dtensor_like(template, local)
 
 
