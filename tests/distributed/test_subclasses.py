@@ -9,6 +9,7 @@ from subclasses import Scaled, parts_of
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import tensorkeep as tk
@@ -28,11 +29,24 @@ def training(name, seed, rows=128, **options):
     return {"model": model, "optimizer": getattr(optim, name)(model.parameters(), **options)}
 
 
-def train(state):
+def with_zero(seed):
+    from torchao.optim import AdamW8bit
+
+    torch.manual_seed(seed)
+    model = nn.Linear(64, 128)
+    return {"model": model, "optimizer": ZeroRedundancyOptimizer(model.parameters(), AdamW8bit)}
+
+
+def train_once(state):
     with torch.compiler.set_stance("force_eager"):
         state["optimizer"].zero_grad()
         state["model"](seeded_normal(4, 64, seed=0)).square().sum().backward()
         state["optimizer"].step()
+    return state
+
+
+def train(state):
+    train_once(state)
     return parts_of([state["model"].state_dict(), state["optimizer"].state_dict()["state"]])
 
 
@@ -70,8 +84,20 @@ def on_two_ranks(rank, folder):
 
     tk.restore(folder / "one", live := training("AdamW4bit", 1), distributed=True).assert_consumed()
     moments["from one"] = moment_of(live)
+    # torchao itself would leave shards of this size plain.
+    tk.restore(folder / "small", live := training("AdamW8bit", 1, 64), distributed=True)
+    moments["small"] = moment_of(live)
+    tk.save(folder / "small again", live, distributed=True)
+    tk.restore(folder / "small again", again := training("AdamW8bit", 2, 64), distributed=True)
+    assert_same(train(again), train(live))
     with pytest.raises(tk.MismatchError, match="cannot be cut"):
         tk.restore(folder / "one", training("AdamW4bit", 1, block_size=64), distributed=True)
+
+    saved, live = with_zero(0), with_zero(1)
+    train_once(saved)
+    tk.save(folder / "zero", saved, distributed=True)
+    tk.restore(folder / "zero", live, distributed=True)
+    assert_same(train_once(live)["model"].state_dict(), train_once(saved)["model"].state_dict())
 
     saved, live = own_subclasses(0), own_subclasses(5)
     with pytest.raises(tk.UnsupportedError, match="distributed=True"):
@@ -86,7 +112,10 @@ def test_quantized_shards(tmp_path):
     pytest.importorskip("torchao")
     train(alone := training("AdamW4bit", 0))
     tk.save(tmp_path / "one", alone)
+    train(small := training("AdamW8bit", 0, 64))
+    tk.save(tmp_path / "small", small)
     shards = on_ranks(2, on_two_ranks, tmp_path)
+    assert_same(torch.cat([each["small"] for each in shards]), moment_of(small))
     assert_same(torch.cat([each["from one"] for each in shards]), moment_of(alone))
     for name in OPTIMIZERS:
         tk.restore(tmp_path / f"{name}-128", live := training(name, 1)).assert_consumed()

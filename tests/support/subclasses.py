@@ -26,7 +26,7 @@ class Scaled(torch.Tensor):
         self.codes, self.scale, self.scheme = codes, scale, scheme
 
     @classmethod
-    def of(cls, values, scheme=Scheme(), nested=False):  # noqa: B008
+    def of(cls, values, scheme=Scheme(), nested=False):
         scale = values.abs().amax(-1, keepdim=True).clamp(min=1e-9) / scheme.levels
         return cls((values / scale).round().to(torch.int8), cls.of(scale) if nested else scale, scheme)
 

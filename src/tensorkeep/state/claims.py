@@ -112,7 +112,7 @@ class Claims:
 
 
 def _is_subclass(stored: Branch) -> bool:
-    # A flat format loses the role, but keeps the header.
+    # A view that renames its parts loses the role, but keeps the header.
     return stored.role == roles.TORCH_SUBCLASS or roles.SUBCLASS_HEADER in stored.children
 
 

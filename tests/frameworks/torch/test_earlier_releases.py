@@ -44,6 +44,13 @@ def test_a_norm_without_its_counter(file, form):
     assert_same(live.state_dict(), saved.state_dict())
 
 
+def test_a_meta_template_gets_no_count_out_of_nowhere(file):
+    torch.save(without_counter(normed(0).state_dict()), file)
+    assert tk.load(file, like=normed(1))[1][0].num_batches_tracked == 1
+    with pytest.raises(tk.MismatchError, match="num_batches_tracked"):
+        tk.load(file, like=normed(1).to("meta"))
+
+
 def test_a_file_that_should_have_the_counter_is_refused_without_it(file):
     weights = normed(0).state_dict()
     del weights["1.0.num_batches_tracked"]

@@ -72,8 +72,10 @@ def test_a_state_dict_and_a_module_stand_for_each_other(path):
     assert_same(live.state_dict(), saved.state_dict())
 
 
-def test_batch_norm_does_not_excuse_a_missing_count(path):
-    saved = {name: tensor for name, tensor in network().state_dict().items() if "tracked" not in name}
+def test_batch_norm_of_this_version_does_not_excuse_a_missing_count(path):
+    saved = network().state_dict()
+    for name in [name for name in saved if "tracked" in name]:
+        del saved[name]
     with pytest.raises(tk.MismatchError, match="num_batches_tracked"):
         round_trip(path, saved, network())
 

@@ -346,3 +346,23 @@ def test_a_stateful_loader_tells_of_its_early_iterator_and_its_end():
     assert vars(loader)["_initial_iter_for_state_dict"] is True
     assert len(list(loader)) == 2
     assert loader.state_dict()["_iterator_finished"] is True
+
+
+def test_an_empty_wrapper_has_the_class_and_the_shape_but_no_attributes():
+    from subclasses import Scaled
+
+    wrapper = private.empty_wrapper(torch.empty(2, 3, device="meta"), "cpu", Scaled)
+    assert (type(wrapper), wrapper.shape, wrapper.is_cpu, vars(wrapper)) == (Scaled, (2, 3), True, {})
+    parameter = nn.Parameter(Scaled.of(torch.ones(2, 3)))
+    assert isinstance(parameter, nn.Parameter)
+    private.unmark_parameter(parameter)
+    assert not isinstance(parameter, nn.Parameter)
+
+
+def test_torchao_makes_its_moments_on_request():
+    optimizer = pytest.importorskip("torchao.optim").AdamW8bit(nn.Linear(2, 2).parameters())
+    assert private.makes_low_bit_moments(optimizer)
+    assert not private.makes_low_bit_moments(sgd())
+    assert private.low_bit_moment(optimizer, torch.ones(4096), True).signed
+    assert type(private.low_bit_moment(optimizer, torch.ones(256), False)) is torch.Tensor
+    assert not private.low_bit_moment(optimizer, torch.ones(256), False, even_if_small=True).signed

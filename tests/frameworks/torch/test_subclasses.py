@@ -1,9 +1,10 @@
 """Tensor subclasses come back through `__tensor_flatten__`, wherever they are in a state."""
 
+import json
 import sys
 
 import pytest
-from helpers import assert_same, auto, keys_of, rewrite_manifest, seeded_normal
+from helpers import ROOT, assert_same, auto, keys_of, rewrite_manifest, seeded_normal
 
 import tensorkeep as tk
 
@@ -54,7 +55,7 @@ def test_one_may_be_the_whole_state_or_be_attached_later(path):
     assert keys_of(path) == ["codes", "scale", "__tensor__"]
     tk.restore(path, live := scaled(1))
     assert_same(live.plain(), saved.plain())
-    tk.save(path, auto(late=saved), overwrite=True)
+    tk.save(path, auto(late=saved))
     status = tk.restore(path, holder := auto(), strict=False)
     holder.late = scaled(2)
     status.assert_consumed()
@@ -164,7 +165,7 @@ def test_a_new_one_is_made_only_of_a_class_that_the_program_vouches_for(path):
         assert_same(parts_of(live["w"]), parts_of(saved))
 
         def rename(manifest):
-            manifest.update(eval(repr(manifest).replace("subclasses:Scaled", "this:Scaled")))
+            manifest.update(json.loads(json.dumps(manifest).replace("subclasses:Scaled", "this:Scaled")))
 
         rewrite_manifest(path, rename)
         with pytest.raises(tk.MismatchError, match="a Scaled is stored"):
@@ -173,13 +174,14 @@ def test_a_new_one_is_made_only_of_a_class_that_the_program_vouches_for(path):
 
 
 @pytest.mark.parametrize("name", ["c.pt", "c.safetensors", "c.npz"])
-def test_an_export_comes_back_or_is_refused(tmp_path, name):
-    saved, live = layer(0), layer(1)
-    try:
-        tk.save(tmp_path / name, saved)
-    except tk.UnsupportedError as error:
-        print(error)
-        assert not (tmp_path / name).exists()
-        return
-    tk.restore(tmp_path / name, live)
-    assert_same(parts_of(live.state_dict()), parts_of(saved.state_dict()))
+def test_an_export_is_refused(tmp_path, name):
+    with pytest.raises(tk.UnsupportedError, match=r"0.weight.*own format"):
+        tk.save(tmp_path / name, layer(0))
+    assert not (tmp_path / name).exists()
+
+
+@pytest.mark.parametrize("name", ["subclass", "subclass-pickled"])
+def test_what_version_1_has_stored_comes_back(name):
+    live = scaled(0, 2, 3, nested=True)
+    tk.restore(ROOT / "tests" / "data" / "version-1" / name, {"weight": live})
+    assert_same(parts_of(live), parts_of(Scaled.of(torch.arange(6.0).reshape(2, 3), nested=True)))

@@ -252,8 +252,12 @@ def makes_low_bit_moments(optimizer: Any) -> bool:
     return hasattr(type(optimizer), "_new_buffer") and hasattr(type(optimizer), "_subclass_zeros")
 
 
-def low_bit_moment(optimizer: Any, parameter: torch.Tensor, is_signed: bool) -> Any:
-    """Returns the moment with which the optimizer would start. It is plain for a small parameter."""
+def low_bit_moment(
+    optimizer: Any, parameter: torch.Tensor, is_signed: bool, even_if_small: bool = False
+) -> Any:
+    """Returns the moment with which the optimizer would start. It is plain unless its blocks fit."""
+    if even_if_small and parameter.numel() and not parameter.numel() % optimizer.block_size:
+        return optimizer._subclass_zeros(parameter, is_signed, optimizer.block_size)
     return optimizer._new_buffer(parameter, is_signed)
 
 

@@ -24,12 +24,14 @@ from tensorkeep.frameworks.torch import private
 from tensorkeep.frameworks.torch.modules.structure import TORCH_ATTRIBUTES, Structure
 from tensorkeep.frameworks.torch.tensors.subclasses import is_subclass
 from tensorkeep.objects.values import AnyValue
-from tensorkeep.tree.entry import Spec, Tensor
+from tensorkeep.tree import roles
+from tensorkeep.tree.entry import Spec, Tensor, Value
 from tensorkeep.tree.nodes import Node, describe, role_of
 
 NOTE = "attributes"
 """The note of a submodule that lists which of its stored children are attributes."""
 
+_TENSOR_ROLES = (roles.TORCH_SPARSE, roles.TORCH_QUANTIZED, roles.TORCH_SUBCLASS)
 _NUMBERS = (bool, int, float)
 _SCALE = re.compile("scale|absmax|zero_point")
 
@@ -81,7 +83,8 @@ class LateBuffer(Attribute):
     """The place of a buffer that is `None` in a new module, and had been set in the stored one."""
 
     def _claim(self, stored: Node, key: str, plan: Plan) -> None:
-        if isinstance(stored, Tensor) or "torch." in str(role_of(stored)):
+        is_unset = isinstance(stored, Value) and stored.value is None
+        if is_unset or isinstance(stored, Tensor) or role_of(stored) in _TENSOR_ROLES:
             plan.claim(stored, key, options=ClaimOptions(self._allocate))
         else:
             plan.mismatch(key, f"{describe(stored)} is stored, but the state has a buffer")
@@ -91,10 +94,8 @@ class LateBuffer(Attribute):
         return plan.new_tensor("torch", spec, next(chain(module.parameters(), module.buffers()), None))
 
 
-def unset_buffers(module: Module | None) -> list[str]:
+def unset_buffers(module: Module) -> list[str]:
     """Returns the names of the module's persistent buffers that are `None`, and that it may yet set."""
-    if module is None:
-        return []
     unset = [name for name, each in private.buffers_of(module).items() if each is None]
     # A norm that tracks no statistics has them as `None` for good, and would use any that it was given.
     if not unset or getattr(module, "track_running_stats", None) is False:

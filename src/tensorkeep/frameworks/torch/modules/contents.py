@@ -156,8 +156,10 @@ class ModuleContents:
                 self.submodules[prefix].notes[lora.NOTE] = merged
                 self.lora_layers.append(self.submodules[prefix])
                 found |= lora.caches_of(module)
-            if not walk.saving and attributes.unset_buffers(module):
-                self._submodule_of(prefix, values, walk)  # It needs a place, in case one is stored.
+            for name in () if walk.saving else attributes.unset_buffers(module):
+                submodule, _ = self._submodule_of(prefix, values, walk)
+                if submodule.target is module:
+                    submodule.takers.setdefault(name, attributes.LateBuffer(submodule, name))
             if found or (is_bare and not walk.saving):
                 submodule, _ = self._submodule_for_extra(prefix, values, walk)
                 # They are visited last, or a view of another module's tensor would give that a new key.

@@ -95,10 +95,11 @@ class SubmodulePlace(Group):
         self._expect_attributes(stored)
         if self.target is not None and migrates(self.target) and self._migrate(stored, key, plan):
             return
-        for name in attributes.unset_buffers(self.target):
-            if name not in self.takers and plan.is_stored(join(key, name)):
-                self.takers[name] = LateBuffer(self, name)
+        for name in [name for name, taker in self.takers.items() if type(taker) is LateBuffer]:
+            if plan.is_stored(join(key, name)):
                 self.has_extra_children = True
+            else:
+                del self.takers[name]  # It was still `None` in the stored module too.
         offered = plan.offered(self, stored, key)
         for name, child in self.takers.items():
             plan.offer(child, offered.get(name), join(key, name))
@@ -159,17 +160,19 @@ class SubmodulePlace(Group):
             return False
         self.migrated, self.versions = flat, versions
         plan.begin(whole)
+        # The load makes the live names of the old ones, but a norm only keeps the count that it has.
+        old = next((node for name, node in flat.items() if name not in live), None)
         for name in live:
-            if name not in flat:  # The load makes it of what is stored.
-                plan.take_whole(next(iter(flat.values())), keys[name])
+            if old is not None and name not in flat and not name.endswith("num_batches_tracked"):
+                plan.take_whole(old, keys[name])
         for name, node in flat.items():
             plan.claim(node, keys[name], options=ClaimOptions(on_host("torch")))
         return True
 
     def _possible_versions(self, stored: Node) -> list[dict[str, Any]]:
         """Returns the versions to try. Where none is stored, it is the live one, or else as old as can be."""
-        structure, root = Structure(self.target), self.root or self
-        whole = root.contents.structure
+        root: Any = self.root or self
+        structure, whole = Structure(self.target), root.contents.structure
         of_root = migration.stored_metadata(whole, root.stored)
         known = {
             part.attribute_prefix[:-1]: of_root[name]

@@ -18,22 +18,26 @@ from tensorkeep.tree.nodes import Node, children_of
 
 def blank_moment(optimizer: Any, parameter: Any, plan: Plan, stored: Node, name: Any) -> Place:
     """Returns the place of a new tensor for a stored moment, such as the optimizer would make itself."""
+    if isinstance(inner := getattr(optimizer, "optim", None), torch.optim.Optimizer):
+        optimizer = inner  # ZeRO leaves the moments to the optimizer that it steps.
     is_sharded = dtensors.is_dtensor(parameter)
     local = private.shard_of(parameter) if is_sharded else parameter
     shard = children_of(stored).get(name_of(dtensors.regions_of(parameter))) if is_sharded else stored
     device = dense.real_device(local)
     if is_sharded and local.is_meta:
         device = parameter.device_mesh.device_type
-    if private.makes_low_bit_moments(optimizer) and not isinstance(shard, Tensor):
-        like = torch.empty(local.shape, dtype=local.dtype, device=device)
-        moment = private.low_bit_moment(optimizer, like, is_signed=name == "exp_avg")
-        if not is_sharded and not subclasses.is_subclass(moment):
-            raise CannotTake(
-                f"{subclasses.described(stored)} is stored, but the optimizer would not quantize it"
-            )
-    elif subclasses.is_subclass(local) and shard is not None and _is_like(shard, local, plan):
+    if subclasses.is_subclass(local) and shard is not None and _is_like(shard, local, plan):
         moment = subclasses.copy_of(local)
         private.unmark_parameter(moment)
+    elif private.makes_low_bit_moments(optimizer) and not isinstance(shard, Tensor):
+        like = torch.empty(local.shape, dtype=local.dtype, device=device)
+        # On more ranks a shard may be too small for torchao to quantize it, but the stored one has been.
+        is_even = not is_sharded or len(dtensors.shard_shapes(parameter)) == 1
+        moment = private.low_bit_moment(optimizer, like, name == "exp_avg", even_if_small=is_even)
+        if not is_sharded and not subclasses.is_subclass(moment):
+            raise CannotTake(
+                f"{subclasses.described(stored)} is stored, but the optimizer's blocks do not fit it"
+            )
     elif shard is None:
         moment = torch.empty(local.shape, dtype=local.dtype, device=device)  # It fits only if it is empty.
     else:
@@ -47,10 +51,12 @@ def _is_like(stored: Node, parameter: Any, plan: Plan) -> bool:
 
 
 def _can_use(optimizer: Any, cls: type, plan: Plan) -> bool:
-    """Says whether the program vouches for this class of moment. torch's own optimizers choose none."""
+    """Says whether the program vouches for this class of moment. Raises if the optimizer cannot use it."""
     package = type(optimizer).__module__.partition(".")[0]
     if package == "torch":
-        return any(type(each) is cls for group in optimizer.param_groups for each in group["params"])
+        if not any(type(each) is cls for group in optimizer.param_groups for each in group["params"]):
+            raise CannotTake(f"a {cls.__name__} is stored, which {type(optimizer).__name__} cannot use")
+        return True
     is_imported = cls in vars(sys.modules.get(type(optimizer).__module__, sys)).values()
     return (
         is_imported or cls.__module__.partition(".")[0] == package or new_subclasses.is_vouched_for(cls, plan)

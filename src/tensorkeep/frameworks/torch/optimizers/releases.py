@@ -31,6 +31,14 @@ def is_of_another(stored: Collection[Any], live: Collection[Any], scheduler: Any
     return bool(theirs and ours) or (is_torchs and not _TELLING.isdisjoint(theirs | ours))
 
 
+def with_novelties(state: Any, scheduler: Any) -> Any:
+    """Returns a stored state with the live values of what its release lacked, which a load may insist on."""
+    lacking = [name for name in private.SCHEDULER_NOVELTIES if hasattr(scheduler, name) and name not in state]
+    if not lacking or type(state) is not dict:
+        return state
+    return state | {name: each for name, each in scheduler.state_dict().items() if name in lacking}
+
+
 def has_pickled_functions(stored: Node) -> bool:
     """Says whether a scheduler's stored state, or that of one of its parts, has such a method."""
     children = children_of(stored)

@@ -34,7 +34,7 @@ def _state_of(scheduler: Any) -> Any:
 
 
 def _load(scheduler: Any, state: Any) -> None:
-    scheduler.load_state_dict(state)
+    scheduler.load_state_dict(releases.with_novelties(state, scheduler))
     swa.follow_names(scheduler)
 
 

@@ -54,7 +54,7 @@ def frozen(value: Any, depth: int = 0) -> Any:
         return Symbol(class_name(cls), "name", {"name": f"{value.__module__}:{value.__qualname__}"})
     slots = [name for base in cls.__mro__ for name in getattr(base, "__slots__", ()) if hasattr(value, name)]
     attributes = getattr(value, "__dict__", {}) | {name: getattr(value, name) for name in slots}
-    if not attributes and cls.__repr__ is not object.__repr__ and not dataclasses.is_dataclass(cls):
+    if not attributes and " at 0x" not in repr(value) and not dataclasses.is_dataclass(cls):
         return Symbol(class_name(cls), "text", repr(value))
     return Symbol(class_name(cls), _OBJECT, frozen(attributes, depth + 1))
 
@@ -84,6 +84,8 @@ def difference(stored: Any, live: Any, path: str = "") -> str | None:
             live.class_name
         ):
             return _worded(path, short_name(stored.class_name), short_name(live.class_name))
+        if stored.name and live.name and stored.name != live.name and stored.plain == live.plain:
+            return _worded(path, stored.name, live.name)  # An enum has been renumbered.
     stored, live = (each.plain if type(each) is Symbol else each for each in (stored, live))
     pairs: dict[Any, tuple[Any, Any]]
     if type(stored) is type(live) is dict:
@@ -109,9 +111,11 @@ def revived(value: Any, plan: Plan) -> Any:
 
     def revive(symbol: Symbol) -> Any:
         cls = plan.find_class(symbol.class_name)
+        if not symbol.name and cls and issubclass(cls, enum.Enum):  # A pickle has only a member's value.
+            symbol = next((symbol._replace(name=m.name) for m in cls if m.value == symbol.plain), symbol)
         if symbol.name != _OBJECT or not dataclasses.is_dataclass(cls):
             return plan.revive(symbol)
-        record = object.__new__(cls)  # type: ignore[arg-type]
+        record = object.__new__(cls)
         for name, item in thaw(symbol.plain, revive).items():
             object.__setattr__(record, name, item)
         return record

@@ -11,6 +11,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from tensorkeep.contract.places import CannotStore
 from tensorkeep.frameworks.torch import private
 from tensorkeep.frameworks.torch.tensors import contexts, dtensors, subclasses
@@ -97,9 +99,8 @@ def _shard_for(place: Any, ours: dict[str, Any], regions: list[Region], stored: 
     header = header_of(stored)
     if header is None:
         return f"{subclasses.described(stored)} is stored, but the state has a quantized tensor"
-    if difference := contexts.difference(
-        *({n: each[n] for n in ("shape", "dtype")} for each in (header, ours))
-    ):
+    outer = [{name: each[name] for name in ("shape", "dtype")} for each in (header, ours)]
+    if difference := contexts.difference(outer[0], outer[1]):
         return difference
     whole = Region.whole(ours["shape"])
     shards = dict(children_of(stored)) if _has_shards(stored) else {name_of([whole]): stored}
@@ -191,4 +192,4 @@ def _node_reshaped(attribute: Node, pickled: Branch, shape: list[int]) -> Node:
 
 def _size_for(value: Any, old: list[int], new: list[int]) -> Any:
     is_shape = type(value) is Symbol and value.class_name == "torch:Size" and value.plain == tuple(old)
-    return value._replace(plain=tuple(new)) if is_shape else value
+    return contexts.frozen(torch.Size(new)) if is_shape else value

@@ -105,7 +105,9 @@ class SubclassPlace(Group):
             part = getattr(tensor, name)
             if not isinstance(part, torch.Tensor):
                 self.header[name] = contexts.frozen(part)
-            elif part is not getattr(tensor, name):
+            elif part is not (again := getattr(tensor, name)) and (
+                is_subclass(part) or not part.is_set_to(again)
+            ):
                 raise CannotStore(f"its {name} is made anew each time, so that it could not be restored.")
             elif name not in private.SUBCLASS_CACHES:
                 self.children[name] = visit(part, name)
@@ -114,9 +116,6 @@ class SubclassPlace(Group):
     def parts(self) -> dict[str, Any]:
         """The places of its inner tensors."""
         return {name: child for name, child in self.children.items() if name != roles.SUBCLASS_HEADER}
-
-    def conforms(self, stored: Branch) -> bool:
-        return "flat" in stored.notes
 
     def match(self, stored: Node, key: str, plan: Plan) -> None:
         pairs = pair(self, stored, key)
