@@ -44,7 +44,8 @@ def averaged(sources: Sequence[StoredCheckpoint], weights: list[float]) -> Tree:
     tables = [Table(source.tree) for source in sources]
     last, table = sources[-1], tables[-1]
     for source, each in zip(sources, tables, strict=True):
-        refuse_compounds(route for route in each.routes if route.holder_role == roles.TORCH_SPARSE)
+        kinds = roles.TORCH_SPARSE, roles.TORCH_SUBCLASS
+        refuse_compounds(route for route in each.routes if route.holder_role in kinds)
         _refuse_scaled(source, each)
         for route in filter(_is_averaged, each.routes):
             _counterpart(last, route.key, route.node, source)

@@ -30,7 +30,7 @@ class Route(NamedTuple):
     @property
     def is_in_compound(self) -> bool:
         """Whether it leads to a part of a sparse or quantized tensor, which means nothing on its own."""
-        return self.holder_role in (roles.TORCH_SPARSE, roles.TORCH_QUANTIZED)
+        return self.holder_role in (roles.TORCH_SPARSE, roles.TORCH_QUANTIZED, roles.TORCH_SUBCLASS)
 
     @property
     def holder_role(self) -> object:
