@@ -56,6 +56,20 @@ SCENES = {
     ),
     "pytorch.md": (A_RUN, "assert manager.steps == [2000]"),
     "formats.md": (A_RUN, "assert 'head.bias' in tk.open('export/model.safetensors')"),
+    "pretrained.md": (
+        """
+    import pytest
+    from tiny_models import save_tiny_gpt, tiny_gpt as base
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    save_tiny_gpt("base-model")
+    model = base()
+        """,
+        "assert again.lm_head.weight.equal(model.lm_head.weight) and len(tk.open('adapter')) == 2",
+    ),
+    "trainer.md": (
+        "from trainers import ROWS as dataset, steps_in, tiny_gpt\nmodel = tiny_gpt()",
+        "assert steps_in('runs/gpt') == [20, 30]",
+    ),
     "storage.md": (TORCH, "assert done == 0"),
     "run-log.md": ("", "assert open('run/eval/dev-000100.json').read().count('0.91') == 1"),
     "pytorch-files.md": (

@@ -61,7 +61,7 @@ def test_a_restore_gives_the_types_of_the_live_state(path):
     state = {"pair": (GRID * 0, GRID[0] * 0), "by_number": {7: GRID * 0}, "count": 0, "betas": (0.0, 0.0)}
     state["none"] = ()
     tk.restore(path, state).assert_consumed()
-    assert_same(state | {"betas": tuple(state["betas"])}, saved)
+    assert_same(state, saved)
 
 
 @pytest.mark.parametrize("zarr3", [False, True])

@@ -3,12 +3,14 @@
 import json
 import os
 import random
+import runpy
 import shutil
 import signal
 from itertools import count
 
 import pytest
 import torch
+from helpers import ROOT
 from ranks import job
 from tiny_models import tiny_gpt
 from trainers import Stock, assert_same_run, assert_same_weights, crashed, steps_in, trained, with_lora
@@ -219,6 +221,18 @@ def test_lone_model_is_filled_from_a_checkpoint(tmp_path, fill, model):
     torch.manual_seed(0)
     fill(tmp_path / "checkpoint-2", fresh := model())
     assert_same_weights(fresh, trainer.model)
+
+
+def test_stored_run_of_format_1_resumes(tmp_path):
+    pytest.importorskip("peft")
+    data = ROOT / "tests/data/version-1"
+    launch = runpy.run_path(str(data / "write_trainer.py"))["launch"]
+    shutil.copytree(data / "trainer", tmp_path / "a")
+    resumed, unbroken = launch(tmp_path / "a"), launch(tmp_path / "b")
+    resumed.train(resume_from_checkpoint=True)
+    unbroken.train()
+    assert tk.open(tmp_path / "a", step=1).metadata["position"]["batches"] == 1
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
 
 
 def train_until_killed(rank, folder, calls):

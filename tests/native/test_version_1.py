@@ -31,7 +31,8 @@ def bf16(values):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({file.parent.name for file in DATA.glob("*/manifest.json")} | {"run", "shared-files"})
+    "name",
+    sorted({file.parent.name for file in DATA.glob("*/manifest.json")} | {"run", "shared-files", "trainer"}),
 )
 def test_every_byte_is_as_it_was_written(name):
     if name == "long-double" and np.finfo(np.longdouble).nmant != 63:

@@ -53,7 +53,8 @@ def is_failure(work, root, failing):
             assert not isinstance(error, tk.NotFoundError)  # noqa: PT017
             return True
     # A sweep whose sync fails removes nothing, and the save goes on.
-    vital = VITAL - {"fsync"} if work is ORDEALS["after a death"].steps[1] else VITAL
+    follows_a_death = any(work is ORDEALS[name].steps[1] for name in ORDEALS if "after a death" in name)
+    vital = VITAL - {"fsync"} if follows_a_death else VITAL
     assert not vital & set(failing.failed), "a failure was passed over"
     return False
 

@@ -119,7 +119,9 @@ class Place:
         """Says whether a branch from another format must be given this open place's form first."""
         is_pickled_member = isinstance(self.target, enum.Enum) and "class" in stored.notes
         is_flat = self.target is not None and "flat" in stored.notes
-        return is_pickled_member or (self.plain and (is_flat or _is_numbered(stored, self.target)))
+        is_listed = type(self.target) is tuple and stored.kind == "list"  # Orbax records a tuple as a list.
+        is_other_form = is_flat or is_listed or _is_numbered(stored, self.target)
+        return is_pickled_member or (self.plain and is_other_form)
 
     def identity(self) -> tuple[Any, str | None]:
         """Returns what a later walk knows the target by: itself, or another object and a path in that."""
