@@ -206,17 +206,17 @@ def test_immutable_values_are_never_tied(path):
     [
         object(),
         len,
-        argparse.Namespace(a=1),
+        argparse.Namespace(a=len),
         {object()},
         {object(): 1},
-        range(3),
+        iter(range(3)),
         Progress,
         random.SystemRandom(),
     ],
     ids=lambda value: type(value).__name__,
 )
 def test_what_cannot_be_stored_is_refused_by_key_before_any_file(path, value):
-    with pytest.raises(tk.UnsupportedError, match="'outer/1/bad'"):
+    with pytest.raises(tk.UnsupportedError, match="'outer/1/bad(/a)?'"):
         tk.save(path, {"outer": [np.ones(1), {"bad": value}]})
     assert not path.exists()
 

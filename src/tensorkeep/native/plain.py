@@ -6,6 +6,7 @@ A value that JSON holds exactly stands as itself. Any other is an object whose o
 import math
 import struct
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -13,8 +14,9 @@ import numpy as np
 
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.native.checks import require
+from tensorkeep.native.standard_values import CODECS, Codec
 from tensorkeep.tree.dtypes import describe_dtype, parse_dtype
-from tensorkeep.tree.values import Symbol
+from tensorkeep.tree.values import Symbol, class_name
 
 _EXACT_IN_JSON = 2**53
 
@@ -47,6 +49,8 @@ def encode(value: Any) -> Any:
     if isinstance(value, PurePath):
         flavour = "windows_path" if isinstance(value, PureWindowsPath) else "posix_path"
         return {"path" if isinstance(value, Path) else flavour: encode(str(value))}
+    if codec := CODECS.get(class_name(kind)):
+        return {codec.tag: encode(codec.parts(value))}
     if kind is np.str_:
         return {"numpy_str": encode(value[:])}
     if kind is np.bytes_:
@@ -105,6 +109,10 @@ def _symbol(content: Any) -> Symbol:
     return symbol
 
 
+def _standard(codec: Codec, content: Any) -> Any:
+    return codec.made(decode(content))
+
+
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "str": lambda content: bytes.fromhex(content).decode(errors="surrogatepass"),
     "int": lambda content: int(content, 16),
@@ -123,4 +131,5 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "numpy_bytes": lambda content: np.bytes_(bytes.fromhex(content)),
     "numpy_dtype": parse_dtype,
     "numpy": _numpy_scalar,
+    **{codec.tag: partial(_standard, codec) for codec in CODECS.values()},
 }

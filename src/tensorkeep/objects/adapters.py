@@ -10,22 +10,14 @@ from typing import Any
 
 from tensorkeep.contract.adapter import Adapter
 from tensorkeep.contract.places import Describe, Place, Walk
-from tensorkeep.objects import containers, registry
+from tensorkeep.objects import containers, libraries, records, registry
 from tensorkeep.objects.holders import describe_holder
 from tensorkeep.objects.split import Component, describe_component
 from tensorkeep.objects.stateful import STATE_DICT
 from tensorkeep.objects.trackable import PythonState, Trackable
-from tensorkeep.objects.values import describe_value
+from tensorkeep.objects.values import LeftOut, describe_value, plain_base
 from tensorkeep.objects.watched import Watched, unwrapped
-
-PLAIN_DESCRIBERS = (
-    describe_value,
-    containers.describe_mapping,
-    containers.describe_named_tuple,
-    containers.describe_sequence,
-    containers.describe_dataclass,
-)
-"""Those of values and containers, which have no state of their own."""
+from tensorkeep.tree.values import SCALARS, STANDARD, class_name
 
 
 def in_order(frameworks: Sequence[Adapter]) -> list[Adapter]:
@@ -84,8 +76,34 @@ class BuiltIn(Adapter):
             return containers.describe_named_tuple
         if isinstance(obj, list | deque) or cls is tuple:
             return containers.describe_sequence
-        return containers.describe_dataclass if dataclasses.is_dataclass(cls) else describe_value
+        if dataclasses.is_dataclass(cls):
+            return containers.describe_dataclass
+        return libraries.ITERATOR.describe if libraries.is_iterator(cls) else _describe_other
+
+
+def _describe_other(obj: Any, key: str, walk: Walk) -> Place:
+    """Makes the place of settings or of a plain value. Raises `CannotStore` for anything else."""
+    cls = type(obj)
+    describe = libraries.describe_config if libraries.is_config(obj) else None
+    if records.declared_fields(cls) is not None:
+        describe = containers.describe_dataclass
+    # Beside an object's tensors, such things are part of how the program builds it, as its functions are.
+    is_setting = describe or class_name(cls) in STANDARD or (cls not in SCALARS and plain_base(obj))
+    if is_setting and id(obj) in walk.left_out and not hasattr(cls, "_tensorkeep_is_text"):
+        return LeftOut(obj)
+    return (describe or describe_value)(obj, key, walk)
 
 
 def _describe_watched(proxy: Watched, key: str, walk: Walk) -> Place:
     return walk.visit(unwrapped(proxy), key)
+
+
+PLAIN_DESCRIBERS = (
+    describe_value,
+    _describe_other,
+    containers.describe_mapping,
+    containers.describe_named_tuple,
+    containers.describe_sequence,
+    containers.describe_dataclass,
+)
+"""Those of values and containers, which have no state of their own."""

@@ -8,15 +8,16 @@ import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from tensorkeep.contract.places import Builder, CannotStore, ClaimOptions, Place, Plan, TensorPlace, Walk
-from tensorkeep.objects import extras
+from tensorkeep.objects import extras, records
 from tensorkeep.objects.legacy import legacy_of
 from tensorkeep.objects.values import AnyValue, ValuePlace
 from tensorkeep.tree import roles
 from tensorkeep.tree.entry import Tensor, Value
-from tensorkeep.tree.nodes import Branch, Node, children_of, edges, join, kind_of
+from tensorkeep.tree.nodes import Branch, Node, children_of, edges, join, kind_of, role_of
 from tensorkeep.tree.values import SCALARS
 
 MAPPINGS: dict[str, type] = {
@@ -26,6 +27,8 @@ MAPPINGS: dict[str, type] = {
     "dict": dict,
 }
 FACTORIES = {factory.__name__: factory for factory in (bool, int, float, str, list, set, dict)}
+_is_plain, _is_by_value = attrgetter("plain"), attrgetter("by_value")
+_DATA = (None, *roles.RECORDS)
 _CONFIG = re.compile(r"(?i)config|cfg|args|hparams|settings|options")
 
 
@@ -52,7 +55,7 @@ class Group(Branch, Place):
     def holds_only_values(self) -> bool:
         """Says whether it has immutable tensors, and no mutable ones."""
         children = self.children.values()
-        return any(child.by_value for child in children) and all(
+        return any(map(_is_by_value, children)) and all(
             child.by_value or child.plain or child.bookkeeping or (child.closed and not child.children)
             for child in children
         )
@@ -111,11 +114,13 @@ class Container(Group):
 
     def settle(self) -> Container:
         """Decides whether it is open or closed, once its children are known. Returns the place."""
-        self.plain = all(child.plain for child in self.children.values())
+        self.plain = all(map(_is_plain, self.children.values()))
         if "role" not in self.notes:
             self.closed = bool(self.children) if self.kind in MAPPINGS else not self.plain
-        if self.kind == "tuple":  # A tuple cannot grow, so the objects in it are meant to stay.
-            self.closed |= any(
+        elif not self.children:
+            self.closed = not records.is_namespace(type(self.target))
+        if self.kind == "tuple" and not self.closed:  # A tuple cannot grow, so the objects in it are to stay.
+            self.closed = any(
                 child.closed or not isinstance(child.target, Hashable) for child in self.children.values()
             )
         is_object = self.role == roles.DATACLASS and not self._is_immutable()
@@ -129,6 +134,10 @@ class Container(Group):
                 child.protect()
 
     def match(self, stored: Node, key: str, plan: Plan) -> None:
+        # A deque is meant to grow, so one that holds only data takes any number of items.
+        if self.kind == kind_of(stored) == "deque" and len(children_of(stored)) != len(self.children):
+            holds_data = all(role_of(node) in _DATA for _, node in edges(self, key))
+            self.closed &= not holds_data or plan.taken.get(self) is not stored
         if not self.closed:
             plan.claim(stored, key, self, ClaimOptions(refill=True))
             return
@@ -180,7 +189,7 @@ class Container(Group):
                 )
 
     def _is_immutable(self) -> bool:
-        frozen = self.role == roles.DATACLASS and self.target.__dataclass_params__.frozen
+        frozen = self.role == roles.DATACLASS and records.is_frozen(self.target)
         return frozen or self._is_protected or isinstance(self.target, tuple)
 
     def stands_for(self, stored: Node) -> bool:
@@ -221,7 +230,7 @@ class Container(Group):
             if isinstance(target, dict | list | deque):
                 target[name] = value
             else:
-                object.__setattr__(target, name, value)
+                records.set_field(target, name, value)
         return target
 
 
@@ -246,7 +255,7 @@ def describe_mapping(mapping: dict[Any, Any], key: str, walk: Walk) -> Place:
 
 def describe_sequence(items: list[Any] | tuple[Any, ...] | deque[Any], key: str, walk: Walk) -> Place:
     """Makes the place of a list, a tuple or a deque. A list or tuple of scalars is stored as one value."""
-    cls = next(cls for cls in (list, tuple, deque) if isinstance(items, cls))
+    cls: Any = tuple if isinstance(items, tuple) else list if isinstance(items, list) else deque
     place: Place
     if cls is not deque and SCALARS.issuperset(map(type, items)):
         place = ValuePlace(items, cls(items))
@@ -254,7 +263,8 @@ def describe_sequence(items: list[Any] | tuple[Any, ...] | deque[Any], key: str,
     place = Container(items, cls.__name__, {"maxlen": items.maxlen} if isinstance(items, deque) else None)
     if cls is not tuple:  # Two equal tuples may be one object by chance, so they are not tied.
         walk.remember(place)
-    place.adopt(enumerate(items), key, walk)
+    start, visit = f"{key}/" if key else "", walk.visit
+    place.children = {at: visit(item, f"{start}{at}") for at, item in enumerate(items)}
     return place.settle()
 
 
@@ -266,22 +276,20 @@ def describe_named_tuple(record: Any, key: str, walk: Walk) -> Place:
 
 
 def describe_dataclass(record: Any, key: str, walk: Walk) -> Place:
-    """Makes the place of a dataclass, whose children are its fields and any other attributes with state."""
+    """Makes the place of a record, whose children are its fields and any other attributes with state."""
     place = Container(record, notes={"role": roles.DATACLASS, "class": walk.note_class(type(record))})
-    if not record.__dataclass_params__.frozen:
+    if not records.is_frozen(record):
         walk.remember(place)
-    names = [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
     if further := _state_beside_fields(record, walk):
-        place.notes[extras.NOTE] = further
-    place.adopt(((name, getattr(record, name)) for name in (*names, *further)), key, walk)
+        place.notes[extras.NOTE] = list(further)
+    place.adopt((records.fields_of(record) | further).items(), key, walk)
     return place.settle()
 
 
-def _state_beside_fields(record: Any, walk: Walk) -> list[str]:
+def _state_beside_fields(record: Any, walk: Walk) -> dict[str, Any]:
     """Returns the other attributes that hold tensors or stateful objects, as `__post_init__` may make."""
-    names = []
-    for name, value in getattr(record, "__dict__", {}).items():
-        is_cache = isinstance(getattr(type(record), name, None), cached_property)
-        if name not in record.__dataclass_fields__ and not is_cache and walk.holds_state(value):
-            names.append(name)
-    return names
+    return {
+        name: value
+        for name, value in records.other_attributes(record).items()
+        if not isinstance(getattr(type(record), name, None), cached_property) and walk.holds_state(value)
+    }

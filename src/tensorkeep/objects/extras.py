@@ -19,7 +19,7 @@ import numpy as np
 
 from tensorkeep.contract.places import Builder, ClaimOptions, Order, Plan
 from tensorkeep.tree.nodes import Branch, Node, children_of, join
-from tensorkeep.tree.values import SCALARS
+from tensorkeep.tree.values import SCALARS, STANDARD, class_name
 from tensorkeep.util.identity import ByIdentity
 from tensorkeep.util.introspection import calling_frames
 
@@ -135,7 +135,8 @@ def _may_be_plain(value: Any, depth: int = _MOST_DEPTH) -> bool:
     if type(value) is tuple or isinstance(value, _CHANGING):
         items = value.values() if isinstance(value, dict) else value
         return depth > 0 and all(type(each) in SCALARS or _may_be_plain(each, depth - 1) for each in items)
-    return type(value) in SCALARS or isinstance(value, enum.Enum | np.generic)
+    cls = type(value)
+    return cls in SCALARS or isinstance(value, enum.Enum | np.generic) or class_name(cls) in STANDARD
 
 
 def _is_set_by_framework(cls: type) -> bool:

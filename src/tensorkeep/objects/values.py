@@ -13,10 +13,20 @@ from tensorkeep.contract.adapter import Adapter
 from tensorkeep.contract.places import Builder, CannotStore, Place, Plan, Walk
 from tensorkeep.contract.scalars import NUMBERS, holds_numbers
 from tensorkeep.errors import UnsupportedError
+from tensorkeep.objects.advice import refusal
 from tensorkeep.tree.dtypes import STRING, Array, describe_dtype
 from tensorkeep.tree.entry import Entry, Tensor, Value
 from tensorkeep.tree.nodes import Node, describe, kind_of
-from tensorkeep.tree.values import COLLECTIONS, SCALARS, Symbol, class_name, thaw
+from tensorkeep.tree.values import COLLECTIONS, SCALARS, STANDARD, Symbol, class_name, thaw
+
+# These give the value itself, whatever a subclass has made of `__str__` and the like.
+_BASES: dict[type, Callable[[Any], Any]] = {
+    str: str.__str__,
+    bytes: lambda value: bytes(memoryview(value)),
+    int: int.__int__,
+    float: float.__float__,
+    tuple: lambda value: tuple(tuple.__iter__(value)),
+}
 
 
 class ValuePlace(Value, Place):
@@ -66,7 +76,18 @@ class ValuePlace(Value, Place):
             return find_member(type(self.target), stored.value)
         if self.stands_for(stored):
             return builder.refill(self.target, stored)
-        return builder.build(stored)
+        return self._in_own_class(builder.build(stored))
+
+    def _in_own_class(self, value: Any) -> Any:
+        """Gives a restored value the live one's class, if that is a subclass such as `torch.__version__`'s."""
+        cls = type(self.target)
+        if cls is type(self.value) or type(value) is not type(self.value) or plain_base(self.target) is None:
+            return value
+        if value == self.value:
+            return self.target
+        with suppress(TypeError):  # A class that is written in C may not allow it.
+            return type(value).__new__(cls, value)
+        return value
 
     def from_array(self, array: Array) -> Any:
         """Returns the item of a 0-d array, as the type that the live value has."""
@@ -131,7 +152,9 @@ class LeftOut(Value, Place):
 
 def describe_value(value: Any, key: str, walk: Walk) -> Place:
     """Makes the place of a plain value. Raises `CannotStore` for an object of an unknown class."""
-    place = ValuePlace(value, value if type(value) in SCALARS else walk.freeze(value))
+    if type(value) in SCALARS:
+        return ValuePlace(value, value)
+    place = ValuePlace(value, walk.freeze(value))
     return walk.remember(place) if type(value) is set else place
 
 
@@ -167,11 +190,35 @@ def freeze(value: Any, adapters: Sequence[Adapter], name_class: Callable[[type],
         return str(value)
     if isinstance(value, tuple) and hasattr(cls, "_fields"):
         return Symbol(name_class(cls), str(tuple(value)), freeze(tuple(value), adapters, name_class))
-    raise CannotStore(
-        f"it is or holds a {cls.__module__}.{cls.__qualname__}, and nothing is pickled. Convert it to "
-        "tensors and plain values, make it a dataclass or an AutoTrackable, give it state_dict() and "
-        "load_state_dict(), or name its class in register_type() or register_saver()."
-    )
+    if class_name(cls) in STANDARD:
+        return _standard(value, adapters)
+    if (base := plain_base(value)) is not None:
+        return freeze(_BASES[base](value), adapters, name_class)
+    raise UnknownClass(value)
+
+
+class UnknownClass(CannotStore):
+    """Says that a value is of no class that can be stored. The walk adds what to do about it."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(refusal(value, lambda attribute: False))
+        self.value = value
+
+
+def _standard(value: Any, adapters: Sequence[Adapter]) -> Any:
+    if type(value) is slice:
+        return slice(*(freeze(each, adapters) for each in (value.start, value.stop, value.step)))
+    return value
+
+
+def plain_base(value: Any) -> type | None:
+    """Returns the built-in class whose value is all that this instance of a subclass holds, or `None`."""
+    base = next((each for each in _BASES if isinstance(value, each)), None)
+    if base is None or isinstance(value, np.generic | enum.Enum):
+        return None
+    # Private attributes are how it is to be printed, as with the numbers of a YAML library.
+    has_slots = any(vars(each).get("__slots__") for each in type(value).__mro__)
+    return None if has_slots or any(name[0] != "_" for name in getattr(value, "__dict__", ())) else base
 
 
 def find_member(cls: type[enum.Enum], stored: Any) -> enum.Enum | None:

@@ -48,7 +48,7 @@ def captured(state: Any, object_map: Iterable[Any] = (), ranks: int = 1) -> Iter
         run_savers(saver_calls(walk).values(), cleanup)
         tree = Tree(walk.root)
         if ranks == 1:
-            check_local((key, entry) for entry, key in tree.keys.items())
+            check_local(zip(tree.keys.values(), tree.keys, strict=True))
         yield Capture(tree, walk)
 
 

@@ -31,6 +31,8 @@ _MOST_FILES = 16  # for the tensors that may be shared, on all ranks together
 # A smaller file is merged into a new one, or a state that grows would end up with thousands.
 _LEAST_SHARE_OF_STATE = 1 / 256
 _ALWAYS_SHARED_BYTES = 8 << 20
+# Comparing so many tiny tensors, as in a replay buffer, would hold the loop longer than copying them.
+_TINY_BYTES, _MOST_TINY = 1 << 10, 4096
 _MOST_REFUSALS = 3  # After so many saves without one link, the storage is taken to have none.
 
 
@@ -113,8 +115,10 @@ class Increment:
         if not steady or self._history.refusals >= _MOST_REFUSALS:
             return {}
         tensors = [entry for entry in keys if isinstance(entry, Tensor)]
-        expected = {tensor: steady[keys[tensor]] for tensor in tensors if keys[tensor] in steady}
         share = int(sum(tensor.spec.nbytes for tensor in tensors) * _LEAST_SHARE_OF_STATE)
+        large = [tensor for tensor in tensors if tensor.spec.nbytes >= _TINY_BYTES]
+        tensors = large if len(tensors) - len(large) > _MOST_TINY else tensors
+        expected = {tensor: steady[keys[tensor]] for tensor in tensors if keys[tensor] in steady}
         self._least_bytes = max(LEAST_SHARED_BYTES, min(share, _ALWAYS_SHARED_BYTES))
         if sum(tensor.nbytes for tensor in expected) < self._least_bytes or _has_twice(keys):
             return {}

@@ -12,6 +12,7 @@ from typing import Any
 from tensorkeep.contract.allocators import as_saved
 from tensorkeep.contract.places import Builder, CannotTake, Place, TensorPlace
 from tensorkeep.errors import CheckpointError, UnsupportedError, warn
+from tensorkeep.objects import records
 from tensorkeep.objects.containers import FACTORIES, MAPPINGS, Container
 from tensorkeep.objects.legacy import with_new_names
 from tensorkeep.state.classes import Classes, refuse
@@ -179,10 +180,11 @@ class StateBuilder(Builder):
             if role == roles.NAMEDTUPLE:
                 items = with_new_names(cls, self._items(stored))
                 return tuple.__new__(cls, [items[field] for field in cls._fields])
-            live = self._counterpart(stored)  # A copy of it keeps what `__post_init__` has added.
-            record = self._built[stored] = copy.copy(live) if type(live) is cls else object.__new__(cls)
+            # A copy of the live one keeps what `__post_init__` has added.
+            live = None if records.takes_any_field(cls) else self._counterpart(stored)
+            record = self._built[stored] = copy.copy(live) if type(live) is cls else records.blank(cls)
             for name, item in with_new_names(cls, self._items(stored)).items():
-                object.__setattr__(record, name, item)
+                records.set_field(record, name, item)
             return record
         container = self._empty(stored)
         if stored.kind != "tuple":
@@ -233,9 +235,9 @@ class StateBuilder(Builder):
 
 
 def _replace_items(container: Any, contents: Any) -> None:
-    if dataclasses.is_dataclass(container):
+    if not isinstance(container, dict | list | set | deque) or dataclasses.is_dataclass(container):
         for name, item in contents.items():
-            setattr(container, name, item)
+            records.set_field(container, name, item)
         return
     container.clear()
     if isinstance(container, dict):

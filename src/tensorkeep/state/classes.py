@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from tensorkeep.objects import extras
+from tensorkeep.objects import extras, records
 from tensorkeep.objects.legacy import with_new_names
 from tensorkeep.objects.values import find_member
 from tensorkeep.state.walk import StateWalk
@@ -46,13 +45,17 @@ class Classes:
     def record_class(self, stored: Branch) -> Any:
         """Returns the class of a stored dataclass or named tuple, if the program has it with those fields."""
         cls: Any = self.find_class(str(stored.notes.get("class")))
-        if stored.role == roles.DATACLASS:
-            fields = (
-                [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else None
-            )
+        names = set(with_new_names(cls, stored.children)).difference(extras.names_in(stored))
+        if cls and stored.role == roles.DATACLASS:
+            fields = records.declared_fields(cls) if records.can_be_made(cls) else None
+            if (
+                fields is not None
+                and records.takes_any_field(cls)
+                and all(type(each) is str for each in names)
+            ):
+                fields += names
         else:
             fields = getattr(cls, "_fields", None) if cls and issubclass(cls, tuple) else None
-        names = set(with_new_names(cls, stored.children)).difference(extras.names_in(stored))
         if fields is not None and set(fields) == names:
             return cls
         self._on_lack(str(stored.notes.get("class")))

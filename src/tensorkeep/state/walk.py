@@ -13,8 +13,9 @@ from tensorkeep.contract.places import CannotStore, Describe, Place, TensorPlace
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.objects import containers, registry
 from tensorkeep.objects.adapters import PLAIN_DESCRIBERS, BuiltIn, in_order
+from tensorkeep.objects.advice import refusal
 from tensorkeep.objects.savers import describe_saved
-from tensorkeep.objects.values import LeftOut, Unstorable, describe_value, freeze
+from tensorkeep.objects.values import LeftOut, UnknownClass, Unstorable, ValuePlace, describe_value, freeze
 from tensorkeep.objects.watched import unwrapped
 from tensorkeep.tree.nodes import MOST_LEVELS
 from tensorkeep.tree.values import SCALARS, class_name
@@ -112,6 +113,8 @@ class StateWalk(Walk):
                     raise UnsupportedError(_refusal(key, reason)) from None
 
     def visit(self, obj: Any, key: str, describe: Describe | None = None) -> Place:
+        if type(obj) in SCALARS and describe is None and not registry.SAVERS:
+            return ValuePlace(obj, obj)
         place: Place | None = self.seen.get(id(obj))
         if place is not None:
             if place.by_value:
@@ -131,11 +134,21 @@ class StateWalk(Walk):
         except CannotStore as reason:
             if id(obj) in self.left_out:
                 return LeftOut(obj)
+            if isinstance(reason, UnknownClass):
+                reason = CannotStore(refusal(reason.value, self._can_store))
             if self._stops_at(reason):
                 raise UnsupportedError(_refusal(key, reason)) from None
             return Unstorable(obj, _refusal(key, reason))
         finally:
             self._depth -= 1
+
+    def _can_store(self, value: Any) -> bool:
+        """Says whether a value holds only what has a state or is plain. It visits nothing."""
+        try:
+            freeze(self.search(value)[1], self.frameworks)
+        except CannotStore:
+            return False
+        return True
 
     def _stops_at(self, reason: CannotStore) -> bool:
         """Says whether an object that cannot be stored is an error now. A restore may not need it."""

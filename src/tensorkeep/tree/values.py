@@ -7,6 +7,13 @@ from typing import Any, NamedTuple
 PATHS = (PosixPath, WindowsPath, PurePosixPath, PureWindowsPath)
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, *PATHS})
 COLLECTIONS = frozenset({list, tuple, set, frozenset})
+STANDARD = frozenset(
+    {
+        *("datetime:datetime", "datetime:date", "datetime:time", "datetime:timedelta"),
+        *("decimal:Decimal", "fractions:Fraction", "uuid:UUID", "builtins:range", "builtins:slice"),
+    }
+)
+"""Further immutable values, by `class_name`, so that a save need not import their modules."""
 
 
 class Symbol(NamedTuple):

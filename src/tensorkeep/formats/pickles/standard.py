@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import datetime
 import os
 from collections.abc import Callable
+from decimal import Decimal
+from fractions import Fraction
 from functools import partial
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 from tensorkeep.formats.pickles.inert import (
     Global,
@@ -93,18 +97,72 @@ def _deque(converter: Converter, call: Instance) -> Node:
     return converter.adopt_items(converter.remember(call, Branch("deque", {}, {"maxlen": most})), members)
 
 
-def _span(converter: Converter, call: Instance) -> Node:
+def _span(cls: type, converter: Converter, call: Instance) -> Any:
     """Converts a range or a slice."""
-    if len(call.args) != 3:
+    parts = converter.plain(call.args)
+    if len(parts) != 3 or not all(type(part) in (int, type(None)) for part in parts):
         raise Unfamiliar
-    branch = converter.remember(call, Branch("dict", {}, {"class": call.name.replace("xrange", "range")}))
-    return converter.adopt(branch, zip(("start", "stop", "step"), call.args, strict=True))
+    return _made(cls, *parts)
+
+
+def _made(cls: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    try:
+        return cls(*arguments, **options)
+    except (TypeError, ValueError, ArithmeticError):
+        raise Unfamiliar from None
+
+
+def _moment(cls: type, size: int, converter: Converter, call: Instance) -> Any:
+    """Converts a date or a time, which a pickle has as so many packed bytes, and perhaps its zone."""
+    packed, *zone = converter.plain(call.args[:1]) + call.args[1:] if call.args else (None,)
+    if type(packed) is not bytes or len(packed) != size:
+        raise Unfamiliar
+    value = _made(cls, packed)
+    _made(value.replace)  # Packed bytes are taken unchecked, and this checks them.
+    return value.replace(tzinfo=_zone(converter, zone[0])) if zone else value
+
+
+def _zone(converter: Converter, call: Any) -> datetime.timezone:
+    if not isinstance(call, Instance) or call.name != "datetime:timezone" or not call.args:
+        raise Unfamiliar
+    zone: datetime.timezone = _made(datetime.timezone, converter.plain(call.args[0]))
+    return zone
+
+
+def _of_numbers(cls: type, converter: Converter, call: Instance) -> Any:
+    numbers = converter.plain(call.args)
+    if not all(type(each) is int for each in numbers):
+        raise Unfamiliar
+    return _made(cls, *numbers)
+
+
+def _decimal(converter: Converter, call: Instance) -> Any:
+    match call.args:
+        case (str(text),) if len(text) < 10_000:
+            return _made(Decimal, text)
+    raise Unfamiliar
+
+
+def _uuid(converter: Converter, call: Instance) -> Any:
+    number = (converter.attributes(call.state) or {}).get("int")
+    if type(number) is not int:
+        raise Unfamiliar
+    return _made(UUID, int=number)
 
 
 VALUES: dict[str, Callable[[Any, Instance], Any]] = {
     **dict.fromkeys(["_codecs:encode", "builtins:bytes", "builtins:bytearray"], _bytes),
     "builtins:complex": _complex,
     "builtins:frozenset": _frozenset,
+    **dict.fromkeys(["builtins:range", "builtins:xrange"], partial(_span, range)),
+    "builtins:slice": partial(_span, slice),
+    "datetime:datetime": partial(_moment, datetime.datetime, 10),
+    "datetime:date": partial(_moment, datetime.date, 4),
+    "datetime:time": partial(_moment, datetime.time, 6),
+    "datetime:timedelta": partial(_of_numbers, datetime.timedelta),
+    "decimal:Decimal": _decimal,
+    "fractions:Fraction": partial(_of_numbers, Fraction),
+    "uuid:UUID": _uuid,
     "pathlib:PurePosixPath": partial(_path, PurePosixPath),
     "pathlib:PureWindowsPath": partial(_path, PureWindowsPath),
     # A concrete path of another system cannot be made.
@@ -119,5 +177,4 @@ NODES: dict[str, Callable[[Any, Instance], Node]] = {
     "collections:defaultdict": partial(_mapping, "defaultdict"),
     "collections:deque": _deque,
     "builtins:set": _set,
-    **dict.fromkeys(["builtins:range", "builtins:xrange", "builtins:slice"], _span),
 }

@@ -45,6 +45,8 @@ class JaxAdapter(FrameworkAdapter):
             return hyperparameters.describe_injected
         if pytrees.is_custom_container(cls):
             return pytrees.describe_container
+        if issubclass(cls, tuple) and hasattr(cls, "_fields") and pytrees.has_own_flattening(cls):
+            return pytrees.describe_registered_named_tuple
         if not pytrees.is_custom_node(cls):
             return None
         if _is_a(cls, "flax.core.meta", "AxisMetadata"):

@@ -20,7 +20,13 @@ from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 from tensorkeep.contract.places import Builder, CannotStore, Place, Plan, Walk
 from tensorkeep.frameworks.jax import renamed
 from tensorkeep.objects.attributes import refuse_hidden_state
-from tensorkeep.objects.containers import Group, describe_mapping, describe_sequence, items_of
+from tensorkeep.objects.containers import (
+    Group,
+    describe_mapping,
+    describe_named_tuple,
+    describe_sequence,
+    items_of,
+)
 from tensorkeep.objects.values import ValuePlace
 from tensorkeep.tree import roles
 from tensorkeep.tree.entry import Value
@@ -48,6 +54,15 @@ def is_custom_container(cls: type) -> bool:
     is_known = cls.__module__.partition(".")[0] in ("builtins", "collections", "keras")
     is_container = issubclass(cls, dict | list) and not hasattr(cls, "load_state_dict")
     return is_container and not is_known and renamed.is_tree_node(cls)
+
+
+def has_own_flattening(cls: Any) -> bool:
+    """Says whether a named tuple's class is registered with other children than its fields."""
+    fields = [object() for _ in cls._fields]
+    try:
+        return list(flatten(tuple.__new__(cls, fields))[0].values()) != fields
+    except Exception:  # Only a function of the class's own looks into the fields.
+        return not hasattr(cls, "load_state_dict")
 
 
 def flatten(node: Any) -> tuple[dict[Any, Any], Any]:
@@ -197,6 +212,15 @@ def describe_container(container: Any, key: str, walk: Walk) -> Place:
     if not items.issuperset(map(id, flatten(container)[0].values())):
         return describe_node(container, key, walk)
     return (describe_mapping if isinstance(container, dict) else describe_sequence)(container, key, walk)
+
+
+def describe_registered_named_tuple(record: Any, key: str, walk: Walk) -> Place:
+    """Returns the place of such a named tuple. It is stored by its fields, unless one cannot be."""
+    try:
+        walk.freeze(walk.search(tuple(record))[1])
+    except CannotStore:
+        return describe_node(record, key, walk)
+    return describe_named_tuple(record, key, walk)
 
 
 def describe_module(module: Any, key: str, walk: Walk) -> Place:
