@@ -8,26 +8,19 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from tensorkeep import api
 from tensorkeep.contract.places import Choice, Plan, TensorPlace
-from tensorkeep.errors import MismatchError, first_few
+from tensorkeep.integrations import lightning_fit, lightning_settings, lightning_writes
 from tensorkeep.integrations import lightning_hyperparameters as hyperparameters
-from tensorkeep.integrations import lightning_settings
-from tensorkeep.integrations.lightning_hyperparameters import LEFT_OUT
-from tensorkeep.native import leftovers
-from tensorkeep.native.writer import delete_checkpoint
 from tensorkeep.objects.settings import checked_choice
 from tensorkeep.restoring.policies import AsData
 from tensorkeep.restoring.restore import restore
 from tensorkeep.source.source import stored_in
-from tensorkeep.storage import PathLike, locate, urls
+from tensorkeep.storage import PathLike
 from tensorkeep.tree.entry import Spec
 from tensorkeep.util.introspection import supported_options
 
@@ -56,13 +49,18 @@ _CheckpointIO = _plugins_in_use()[0].CheckpointIO
 class LightningCheckpointIO(_CheckpointIO):  # type: ignore[misc,valid-type]
     """A plugin that makes each `.ckpt` of a Lightning `Trainer` or `Fabric` a tensorkeep checkpoint.
 
-    Such a checkpoint is a folder, and nothing in it is pickled. Lightning still decides what is saved, when,
-    and what is removed. Do not give the plugin to the FSDP, model-parallel or DeepSpeed strategy, which load
-    without it.
+    Such a checkpoint is a folder, and nothing in it is pickled. Lightning still decides when to save, and
+    what to remove. A trainer's checkpoint also holds each rank's generators and its place in the data, so
+    `fit` resumes exactly. Do not give the plugin to the FSDP, model-parallel or DeepSpeed strategy, which
+    load without it.
 
     Args:
         settings: `"saved"` or `"live"`: which side wins where `configure_optimizers` has changed since the
             checkpoint that `fit` resumes from. By default, `fit` then raises `MismatchError`.
+        background: Lets training go on while `ModelCheckpoint`'s saves are written. A failure is then raised
+            by the next save, or when training ends.
+        exact: With `False`, `fit` resumes as Lightning alone would: with other random numbers, and from the
+            start of the data unless the loader has a state.
 
     Raises:
         ValueError: If `settings` is not one of its choices.
@@ -78,11 +76,16 @@ class LightningCheckpointIO(_CheckpointIO):  # type: ignore[misc,valid-type]
         A `Trainer` takes it in the same way: `lightning.Trainer(plugins=[LightningCheckpointIO()])`.
     """
 
-    def __init__(self, *, settings: Choice = None) -> None:
+    def __init__(self, *, settings: Choice = None, background: bool = False, exact: bool = True) -> None:
         super().__init__()
-        self._settings = checked_choice(settings)
+        self.__setstate__({"_settings": checked_choice(settings), "background": background, "exact": exact})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Sets the plugin up, also in a process that `ddp_spawn` has sent it to."""
+        vars(self).update(state)
         for plugins in _plugins_in_use():
             plugins.CheckpointIO.register(LightningCheckpointIO)
+        lightning_fit.watch_trainers_with(LightningCheckpointIO)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
@@ -110,17 +113,9 @@ class LightningCheckpointIO(_CheckpointIO):  # type: ignore[misc,valid-type]
         checkpoint = dict(checkpoint)
         metadata = {_FORMS: hyperparameters.make_plain(checkpoint), _STRIDES: _odd_strides(checkpoint)}
         metadata[_LAUNCH] = lightning_settings.launch_notes()
-        save = partial(
-            api.save,
-            state=checkpoint,
-            format="tensorkeep",
-            metadata=metadata,
-            storage_options=storage_options,
-        )
-        if urls.as_url(path) or (os.path.isdir(path) and not os.path.islink(path)):
-            save(path)
-        else:
-            _save_and_rename(Path(path).expanduser(), save)
+        checkpoint |= lightning_fit.entries_for(checkpoint)
+        later = self.background and lightning_fit.may_save_later()
+        lightning_writes.save(checkpoint, path, metadata, storage_options, later=later)
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
@@ -136,7 +131,8 @@ class LightningCheckpointIO(_CheckpointIO):  # type: ignore[misc,valid-type]
             weights_only: Passed on to Lightning for a file. A folder has no pickle, so it is not used there.
 
         Returns:
-            The dict that was saved. Dataclasses and named tuples in it come back as plain data.
+            The dict that was saved. Outside the hyperparameters, dataclasses and named tuples come back as
+            plain data.
 
         Raises:
             NotFoundError: If there is no checkpoint at `path`.
@@ -149,7 +145,9 @@ class LightningCheckpointIO(_CheckpointIO):  # type: ignore[misc,valid-type]
             >>> plugin.load_checkpoint("last.ckpt")
             {'epoch': 3}
         """
+        lightning_writes.join()
         if os.path.isfile(path):
+            lightning_fit.note_resume({})
             load: Callable[..., dict[str, Any]] = _plugins_in_use()[0].TorchCheckpointIO().load_checkpoint
             # Older versions of Lightning lack this argument.
             options = supported_options(load, via_kwargs=False, weights_only=weights_only)
@@ -157,6 +155,7 @@ class LightningCheckpointIO(_CheckpointIO):  # type: ignore[misc,valid-type]
         with api.open(path) as source:
             checkpoint: dict[str, Any] = restore(stored_in(source), AsData("torch", _as_saved_on_host))
             metadata = source.metadata
+        lightning_fit.note_resume(checkpoint)
         hyperparameters.revive(checkpoint, metadata.get(_FORMS, {}))
         lightning_settings.compare_on_resume(checkpoint, metadata.get(_LAUNCH, {}), self._settings, str(path))
         _restore_strides(checkpoint, metadata.get(_STRIDES, {}))
@@ -182,10 +181,11 @@ class LightningCheckpointIO(_CheckpointIO):  # type: ignore[misc,valid-type]
             >>> os.path.exists("old.ckpt")
             False
         """
-        if os.path.islink(path) or os.path.isfile(path):
-            os.remove(path)
-        else:
-            delete_checkpoint(locate(path))
+        lightning_writes.remove(path)
+
+    def teardown(self) -> None:
+        """Waits for the saves in the background, and raises if one has failed. Lightning calls it."""
+        lightning_writes.wait()
 
     @staticmethod
     def load_module(module: type[_Module], path: PathLike, /, **options: Any) -> _Module:
@@ -204,7 +204,8 @@ class LightningCheckpointIO(_CheckpointIO):  # type: ignore[misc,valid-type]
 
         Raises:
             NotFoundError: If there is no checkpoint at `path`.
-            MismatchError: If a hyperparameter was left out of the checkpoint, and is not among `options`.
+            MismatchError: If a hyperparameter was left out of the checkpoint, or its class is not imported
+                or has changed, and it is not among `options`.
 
         Example:
             >>> import lightning, torch
@@ -221,15 +222,12 @@ class LightningCheckpointIO(_CheckpointIO):  # type: ignore[misc,valid-type]
             4
         """
         load: Callable[..., _Module] = module.load_from_checkpoint  # type: ignore[attr-defined]
+        lightning_writes.join()
         if os.path.isfile(path):
             return load(path, **options)
         with api.open(path) as source:
             forms = source.metadata.get(_FORMS, {}).get(module.CHECKPOINT_HYPER_PARAMS_KEY, {})  # type: ignore[attr-defined]
-        if lacking := [name for name in forms if forms[name] == LEFT_OUT and name not in options]:
-            raise MismatchError(
-                f"{path} lacks the hyperparameters {first_few(lacking)}, which could not be stored without "
-                "pickle. Pass them as keyword arguments."
-            )
+        hyperparameters.check_available({name: forms[name] for name in forms.keys() - options.keys()}, path)
         stand_in = io.BytesIO()
         torch.save(_LoadOnUnpickle(os.fspath(path), options.pop("map_location", None)), stand_in)
         stand_in.seek(0)
@@ -247,26 +245,6 @@ class _LoadOnUnpickle(NamedTuple):
 
     def __reduce_ex__(self, protocol: object) -> Any:
         return LightningCheckpointIO().load_checkpoint, tuple(self)
-
-
-def _save_and_rename(path: Path, save: Callable[[Path], object]) -> None:
-    """Saves under a hidden name beside `path`, and then renames the folder.
-
-    Lightning takes whatever has the name for a checkpoint, so a folder must get it only once it is whole.
-    """
-    beside = path.with_name(f".{path.name}.new")
-    # Saves that were killed have left their hidden folders.
-    for earlier in path.parent.glob(".*.new"):
-        with suppress(OSError):
-            leftovers.sweep(locate(earlier))
-    save(beside)
-    path.unlink(missing_ok=True)  # It may be a link, or a file from before the plugin.
-    try:
-        beside.rename(path)
-    except OSError:  # Some mounts cannot rename folders.
-        save(path)
-        delete_checkpoint(locate(beside))
-    locate(path.parent).sync()
 
 
 def _as_saved_on_host(plan: Plan, spec: Spec, name: str, live: object) -> TensorPlace:

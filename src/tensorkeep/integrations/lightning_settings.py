@@ -7,13 +7,13 @@ from typing import Any
 from tensorkeep import api
 from tensorkeep.contract.places import Choice
 from tensorkeep.frameworks import active_adapters
+from tensorkeep.integrations import lightning_private as private
 from tensorkeep.objects import settings
 from tensorkeep.source.source import Source
 from tensorkeep.state.walk import StateWalk
 from tensorkeep.tree.entry import Store
 from tensorkeep.tree.nodes import Branch, Tree, edges
 from tensorkeep.tree.stored import StoredCheckpoint
-from tensorkeep.util.introspection import calling_frames
 
 _OPTIMIZERS, _SCHEDULERS = "optimizer_states", "lr_schedulers"
 
@@ -23,7 +23,7 @@ def launch_notes() -> dict[str, Any]:
 
     The result is empty unless a trainer's `save_checkpoint` has led to this call.
     """
-    if (trainer := _caller("save_checkpoint", "lr_scheduler_configs")) is None:
+    if (trainer := private.caller("save_checkpoint", "lr_scheduler_configs")) is None:
         return {}
     root = StateWalk(_live(trainer), active_adapters(), saving=False, is_late=True).root
     places: Any = {key: node for key, node in edges(root, "") if hasattr(node, "launch_record")}
@@ -37,15 +37,13 @@ def compare_on_resume(checkpoint: dict[str, Any], notes: dict[str, Any], choice:
 
     The trainer has no optimizers yet. So this hooks the method that fills them, which runs once they exist.
     """
-    connector = _caller("_restore_modules_and_callbacks", "restore_optimizers_and_schedulers")
+    connector = private.resuming_connector()
     if connector is None or not notes or _OPTIMIZERS not in checkpoint:
-        return
-    if getattr(connector.trainer.state.fn, "value", None) != "fit":
         return
 
     def restore() -> None:
         del connector.restore_optimizers_and_schedulers
-        loaded = connector._loaded_checkpoint
+        loaded = private.loaded_by(connector)
         if loaded and loaded.get(_OPTIMIZERS) is checkpoint[_OPTIMIZERS]:
             _resolve_settings(loaded, _live(connector.trainer), notes, choice, path)
         connector.restore_optimizers_and_schedulers()
@@ -87,14 +85,3 @@ def _live(trainer: Any) -> dict[str, Any]:
     """Returns the trainer's optimizers and schedulers, under the keys that its checkpoints have for them."""
     schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
     return {_OPTIMIZERS: list(trainer.optimizers), _SCHEDULERS: schedulers}
-
-
-def _caller(method: str, attribute: str) -> Any:
-    """Returns the object with `attribute` whose `method` has led to this call, or `None`.
-
-    Lightning tells a plugin neither which trainer calls it, nor why.
-    """
-    for frame in calling_frames():
-        if frame.f_code.co_name == method and hasattr(owner := frame.f_locals.get("self"), attribute):
-            return owner
-    return None

@@ -27,7 +27,7 @@ class SharedDraws:
     def __init__(self, start: dict[str, Any]) -> None:
         self._start = start
         self._used_by_loop = {name for states in start.get("draws", {}).values() for name in states}
-        self._states = _states()
+        self._states = global_states()
 
     def before_fetch(self) -> None:
         """Notes which generators the loop has drawn from since the last fetch."""
@@ -46,7 +46,7 @@ class SharedDraws:
 
     def _moved(self) -> dict[str, Any]:
         """Returns the earlier states of the generators that have been drawn from since the last call."""
-        before, self._states = self._states, _states()
+        before, self._states = self._states, global_states()
         return {name: state for name, state in before.items() if _differ(state, self._states[name])}
 
 
@@ -64,7 +64,8 @@ def repeat_draws(start: dict[str, Any], number: int) -> Sketch | None:
     return known
 
 
-def _states() -> dict[str, Any]:
+def global_states() -> dict[str, Any]:
+    """Returns the states of the generators that a loader may draw from, as `repeat_draws` takes them."""
     states: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
     if torch := sys.modules.get("torch"):
         states["torch"] = torch.get_rng_state().numpy().tobytes()
