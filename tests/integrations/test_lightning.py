@@ -1,12 +1,14 @@
 """Lightning's own Trainer, saving and resuming through the plugin."""
 
 import argparse
+import contextlib
 import dataclasses
 import enum
 import os
 import signal
 import socket
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,7 @@ L = pytest.importorskip("lightning")
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint  # noqa: E402
 
 from tensorkeep.integrations import LightningCheckpointIO, lightning  # noqa: E402
+from tensorkeep.saving import destinations  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -38,7 +41,7 @@ class Net(L.LightningModule):
         self.body = torch.nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
     def training_step(self, batch):
-        torch.manual_seed(self.global_step)  # Lightning stores no generator
+        torch.manual_seed(self.global_step)  # Lightning's own files have no generator
         self.log("score", [5.0, 1.0, 4.0, 2.0][self.current_epoch])
         return (self.body(batch) - 1).square().mean()
 
@@ -52,6 +55,7 @@ class Net(L.LightningModule):
 
 
 def train(folder, epochs, *, start=None, seed=0, plugin=True, option=None, saving=None, extra=(), **options):
+    background = options.pop("background", False)
     torch.manual_seed(seed)
     saving = ModelCheckpoint(folder, "{epoch}", **{"save_last": True} | (saving or {}))
     trainer = L.Trainer(
@@ -59,7 +63,7 @@ def train(folder, epochs, *, start=None, seed=0, plugin=True, option=None, savin
         max_epochs=epochs,
         enable_model_summary=False,
         callbacks=[saving, EarlyStopping("score", patience=9), *extra],
-        plugins=[LightningCheckpointIO()] if plugin else [],
+        plugins=[LightningCheckpointIO(background=background)] if plugin else [],
     )
     trainer.fit(Net(option=option), ckpt_path=start)
     return trainer
@@ -113,6 +117,46 @@ def test_top_k_removes_the_others(tmp_path):
     trainer = train(tmp_path, 4, saving={"monitor": "score", "save_top_k": 2})
     assert names(tmp_path) == ["epoch=1.ckpt", "epoch=3.ckpt", "last.ckpt"]
     assert tk.load(trainer.checkpoint_callback.best_model_path)["epoch"] == 1
+
+
+@pytest.mark.parametrize("last", [True, "link"])
+@pytest.mark.parametrize("top", [{}, {"monitor": "score", "save_top_k": 2}], ids=["latest", "best"])
+def test_saves_in_the_background_leave_the_same_checkpoints(top, last, tmp_path):
+    folders = [tmp_path / "now", tmp_path / "later"]
+    for folder in folders:
+        train(folder, 4, saving={"save_last": last, **top}, background=folder.name == "later")
+    assert names(folders[0]) == names(folders[1])
+    for name in names(folders[0]):
+        now, later = (tk.load(folder / name) for folder in folders)
+        assert_same(*([each["state_dict"], each["optimizer_states"], each["epoch"]] for each in (now, later)))
+
+
+@pytest.mark.parametrize("last", [False, "link"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_old_checkpoint_stays_until_the_new_one_is_durable(fails, last, tmp_path, monkeypatch):
+    write, may_write, meanwhile = destinations.write_checkpoint, threading.Event(), []
+
+    def held_back(folder, *arguments):
+        if "epoch=1" in str(folder):
+            assert may_write.wait(30)
+            if fails:
+                raise OSError("The disk is full.")
+        write(folder, *arguments)
+
+    class Looking(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 12:
+                meanwhile.append(tk.load(tmp_path / "epoch=0.ckpt")["epoch"])
+                may_write.set()
+                trainer.checkpoint_callback.save_top_k = 0
+                trainer.checkpoint_callback.save_last = False
+
+    monkeypatch.setattr(destinations, "write_checkpoint", held_back)
+    with pytest.raises(OSError, match="disk is full") if fails else contextlib.nullcontext():
+        train(tmp_path, 3, saving={"save_last": last}, extra=[Looking()], background=True)
+    assert meanwhile == [0]
+    assert names(tmp_path) == [f"epoch={0 if fails else 1}.ckpt", *(["last.ckpt"] if last else [])]
+    assert {tk.load(tmp_path / name)["epoch"] for name in names(tmp_path)} == {0 if fails else 1}
 
 
 def test_a_link_is_replaced_or_removed_and_its_target_kept(path, tmp_path):
@@ -178,7 +222,70 @@ class Mode(enum.Enum):
     FAST = 1
 
 
-@pytest.mark.parametrize("option", [Config(), {"mode": [Mode.FAST]}, torch.nn.ReLU(), torch.tanh], ids=type)
+class Parts(enum.Flag):
+    HEAD = 1
+    BODY = 2
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Outer:
+    inner: Config
+    modes: tuple = (Mode.FAST, 2)
+    by_mode: dict = dataclasses.field(default_factory=lambda: {Mode.FAST: [Config(2)], "all": {Mode.FAST}})
+
+
+@dataclasses.dataclass
+class Doubling:
+    width: int
+
+    def __post_init__(self):
+        self.width *= 2
+        self.derived = Path(str(self.width))
+
+
+def local_config():
+    return dataclasses.make_dataclass("Local", ["size"])(3)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        Outer(Config(0.1)),
+        Doubling(2),
+        Parts.HEAD | Parts.BODY,
+        argparse.Namespace(mode=Mode.FAST),
+        local_config(),
+    ],
+    ids=lambda option: type(option).__name__,
+)
+def test_dataclasses_and_enums_come_back(option, tmp_path):
+    train(tmp_path, 1, option=option)
+    loaded = load_module(Net, tmp_path / "last.ckpt").hparams.option
+    assert (loaded, getattr(loaded, "__dict__", None)) == (option, getattr(option, "__dict__", None))
+
+
+def test_a_class_that_is_changed_or_not_imported_is_asked_for(tmp_path):
+    def define(*fields):
+        made = dataclasses.make_dataclass("Changing", fields)
+        made.__module__ = "this"  # Importing it would print.
+        return made
+
+    before = define("size")
+    train(tmp_path, 1, option=before(3))
+    path, before.__qualname__ = tmp_path / "last.ckpt", "Gone"
+    with pytest.raises(tk.MismatchError, match=r"'option'.*no dataclass this:Changing. Import it first"):
+        load_module(Net, path)
+    assert "this" not in sys.modules
+    assert load_module(Net, path, option=1).hparams.option == 1
+    assert train(tmp_path / "more", 2, start=path).global_step == 8
+    classes = [define("width")]
+    with pytest.raises(tk.MismatchError, match="no longer has the fields 'size'"):
+        load_module(Net, path)
+    classes.append(define("size", ("depth", int, 7)))
+    assert load_module(Net, path).hparams.option == classes[1](3, 7)
+
+
+@pytest.mark.parametrize("option", [Config(torch.tanh), torch.nn.ReLU(), torch.tanh], ids=type)
 def test_a_hyperparameter_that_needs_pickle_is_never_replaced_by_its_default(option, tmp_path):
     with pytest.warns(UserWarning, match="The hyperparameter 'option', a .* is not stored"):
         train(tmp_path, 1, option=option)

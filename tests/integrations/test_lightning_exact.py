@@ -168,7 +168,12 @@ CASES = {
     "every epoch": {"saving": {}, "max_epochs": 3},
     "hooks": {"net": Hooked, "val_check_interval": 2, "enable_progress_bar": True},
     "hooks, after validation": {"net": Hooked, "val_check_interval": 2, "saving": {}},
-    "within an accumulation": {"accumulate_grad_batches": 3, "val_check_interval": 1, "saving": {}},
+    "within an accumulation": {
+        "accumulate_grad_batches": 2,
+        "val_check_interval": 3,
+        "max_epochs": 3,
+        "saving": {},
+    },
     "scheduled accumulation": {"extra": [GradientAccumulationScheduler({0: 2})]},
     "monitored training loss": {"net": lambda data: Net(data, "loss"), "limit_val_batches": 0},
     "by steps": {"max_epochs": -1, "max_steps": 7, "limit_train_batches": 3},
@@ -248,11 +253,11 @@ def test_a_data_module(tmp_path):
             return shuffled()
 
     def run(start, *callbacks):
-        L.seed_everything(bool(start), verbose=False)
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(int(bool(start)))
         quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
         trainer = L.Trainer(max_epochs=2, callbacks=[*callbacks], plugins=LightningCheckpointIO(), **quiet)
-        trainer.fit(Net(None), datamodule=Data(), ckpt_path=start)
-        del os.environ["PL_GLOBAL_SEED"], os.environ["PL_SEED_WORKERS"]
+        trainer.fit(Net(None, "loss"), datamodule=Data(), ckpt_path=start)
         return outcome(trainer)
 
     expected = run(

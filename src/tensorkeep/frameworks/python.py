@@ -1,5 +1,6 @@
-"""The adapter for what belongs to no framework: Python's random generators, `Shard` and `PerRank`."""
+"""The adapter for what is no framework's: Python's generators, `Shard`, `PerRank` and prepared loaders."""
 
+import importlib
 import random
 from typing import Any
 
@@ -36,6 +37,12 @@ class PythonAdapter(FrameworkAdapter):
     def class_describer(self, cls: type) -> Describe | None:
         if issubclass(cls, Shard):
             return describe_shard
+        if any(
+            each.__module__ == "accelerate.data_loader" and each.__name__ == "DataLoaderAdapter"
+            for each in cls.__mro__
+        ):
+            # It is stored as a `ResumableLoader`, which is above the adapters and is loaded only when needed.
+            return importlib.import_module("tensorkeep.run.prepared").describe_prepared  # type: ignore[no-any-return]
         return describe_per_rank if issubclass(cls, PerRank) else None
 
     def random_state(self) -> Any:

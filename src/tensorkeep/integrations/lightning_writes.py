@@ -19,6 +19,7 @@ from tensorkeep.native import leftovers
 from tensorkeep.native.writer import delete_checkpoint
 from tensorkeep.saving import in_flight
 from tensorkeep.saving.background import Background
+from tensorkeep.saving.capture import frozen_metadata
 from tensorkeep.saving.destinations import NativeCheckpoint
 from tensorkeep.saving.payload import Payload
 from tensorkeep.saving.save import save as run_save
@@ -35,7 +36,7 @@ def save(
 ) -> None:
     """Saves a checkpoint, with `later` in the background. Then it raises any earlier failure."""
     if later and storage_options is None:
-        destination = _InTurn(path, api.frozen_metadata(metadata), _earlier(path))
+        destination = _InTurn(path, frozen_metadata(metadata), _earlier(path))
         _enqueue(path, lambda thread: run_save(checkpoint, destination, Call(), background=thread))
     else:
         join()

@@ -301,7 +301,7 @@ class ResumableLoader(Generic[Batch]):
             # This makes the inner iterator now. accelerate would make it later, and draw from the restored
             # generators.
             self.loader.base_dataloader.state_dict()
-        return iter(self.loader)
+        return self._new_iterator()
 
     def _replay(self, parts: LoaderParts) -> Iterator[Batch]:
         """Returns an iterator at the stored position, by running the epoch again up to there."""
@@ -339,13 +339,16 @@ class ResumableLoader(Generic[Batch]):
 
     def _iterate(self, parts: LoaderParts) -> Iterator[Batch]:
         """Returns an iterator from the beginning of the epoch."""
-        iterator = iter(self.loader)
+        iterator = self._new_iterator()
         if not (self._restored and self._start["carriers"]):
             return iterator
         for first in iterator:
             return chain([first], iterator)
         # A sampler that was given the state at an epoch's end first finishes that epoch.
         parts.set_generators(self._start)
+        return self._new_iterator()
+
+    def _new_iterator(self) -> Iterator[Batch]:
         return iter(self.loader)
 
     def _start_workers(self, parts: LoaderParts) -> None:
@@ -356,7 +359,7 @@ class ResumableLoader(Generic[Batch]):
         if self._restored and has_persistent_workers(self.loader):
             if self._epoch:
                 with parts.undisturbed():
-                    iter(self.loader)
+                    self._new_iterator()
             elif getattr(self.loader, "_iterator", None) is not None:
                 self.loader._iterator = None  # type: ignore[attr-defined]
 
@@ -431,7 +434,7 @@ class ResumableLoader(Generic[Batch]):
         self._epoch, self._batches, self._start = state["epoch"], state["batches"], dict(state["start"])
         # accelerate marks the last batch as the end, from which a jump would go on into the next epoch.
         is_finished = isinstance(state["position"], dict) and state["position"].get("_iterator_finished")
-        if not self._replays and not is_finished:
+        if (not self._replays or "unseen" in self._start) and not is_finished:
             self._position = state["position"]
         parts = LoaderParts(self.loader)
         parts.set_epochs(self._part_epochs)

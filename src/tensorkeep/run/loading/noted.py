@@ -20,10 +20,12 @@ class NotedRecipe(Recipe):
     """A recipe that stores the entry `PLACE` as a note. Its `check` and `put` get it back with the rest."""
 
     def describe(self, target: Any, key: str, walk: Walk) -> Stateful:
-        return _Noted(target, self).unfold(key, walk)
+        return Noted(target, self).unfold(key, walk)
 
 
-class _Noted(Stateful):
+class Noted(Stateful):
+    """The place that a `NotedRecipe` makes."""
+
     __slots__ = ("_given",)
 
     def __init__(self, target: Any, recipe: Recipe) -> None:

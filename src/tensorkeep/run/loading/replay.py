@@ -64,6 +64,13 @@ class Replay:
                     "the loader takes its order from a global generator that the loop draws from too",
                     "Give it a generator of its own",
                 )
+            # The random state at this epoch's start is not known, only the last batch that it gave.
+            unseen = self._start.get("unseen") if checks and number == batches else None
+            if unseen and not is_same_batch(unseen, sketch(batch)):
+                self._warn(
+                    "its epoch began before any save or resume had met it, so augmentation will differ. "
+                    "Wrap it in ResumableLoader"
+                )
         if after_first and after_first != fingerprint(RandomState().state_dict()):
             self._warn("if it takes its order from a global generator, give it one of its own")
         return iterator
