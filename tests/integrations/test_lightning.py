@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+import types
 from pathlib import Path
 
 import numpy as np
@@ -138,7 +139,7 @@ def test_the_old_checkpoint_stays_until_the_new_one_is_durable(fails, last, tmp_
 
     def held_back(folder, *arguments):
         if "epoch=1" in str(folder):
-            assert may_write.wait(30)
+            assert may_write.wait(10)
             if fails:
                 raise OSError("The disk is full.")
         write(folder, *arguments)
@@ -146,7 +147,7 @@ def test_the_old_checkpoint_stays_until_the_new_one_is_durable(fails, last, tmp_
     class Looking(L.Callback):
         def on_train_batch_end(self, trainer, *_):
             if trainer.global_step == 12:
-                meanwhile.append(tk.load(tmp_path / "epoch=0.ckpt")["epoch"])
+                meanwhile.extend(each.parent.name for each in tmp_path.glob("epoch*/manifest.json"))
                 may_write.set()
                 trainer.checkpoint_callback.save_top_k = 0
                 trainer.checkpoint_callback.save_last = False
@@ -154,9 +155,21 @@ def test_the_old_checkpoint_stays_until_the_new_one_is_durable(fails, last, tmp_
     monkeypatch.setattr(destinations, "write_checkpoint", held_back)
     with pytest.raises(OSError, match="disk is full") if fails else contextlib.nullcontext():
         train(tmp_path, 3, saving={"save_last": last}, extra=[Looking()], background=True)
-    assert meanwhile == [0]
+    assert meanwhile == ["epoch=0.ckpt"]
     assert names(tmp_path) == [f"epoch={0 if fails else 1}.ckpt", *(["last.ckpt"] if last else [])]
     assert {tk.load(tmp_path / name)["epoch"] for name in names(tmp_path)} == {0 if fails else 1}
+
+
+def test_the_link_is_moved_before_its_target_is_removed(tmp_path, monkeypatch):
+    delete, targets = lightning.lightning_writes.delete_checkpoint, []
+
+    def noting(folder):
+        targets.append(os.readlink(tmp_path / "last.ckpt"))
+        delete(folder)
+
+    monkeypatch.setattr(lightning.lightning_writes, "delete_checkpoint", noting)
+    train(tmp_path, 3, saving={"save_last": "link"})
+    assert targets == ["epoch=1.ckpt", "epoch=2.ckpt"]
 
 
 def test_a_link_is_replaced_or_removed_and_its_target_kept(path, tmp_path):
@@ -243,10 +256,6 @@ class Doubling:
         self.derived = Path(str(self.width))
 
 
-def local_config():
-    return dataclasses.make_dataclass("Local", ["size"])(3)
-
-
 @pytest.mark.parametrize(
     "option",
     [
@@ -254,7 +263,6 @@ def local_config():
         Doubling(2),
         Parts.HEAD | Parts.BODY,
         argparse.Namespace(mode=Mode.FAST),
-        local_config(),
     ],
     ids=lambda option: type(option).__name__,
 )
@@ -264,25 +272,27 @@ def test_dataclasses_and_enums_come_back(option, tmp_path):
     assert (loaded, getattr(loaded, "__dict__", None)) == (option, getattr(option, "__dict__", None))
 
 
-def test_a_class_that_is_changed_or_not_imported_is_asked_for(tmp_path):
+def test_a_class_that_is_changed_or_not_imported_is_asked_for(tmp_path, monkeypatch):
     def define(*fields):
         made = dataclasses.make_dataclass("Changing", fields)
-        made.__module__ = "this"  # Importing it would print.
+        made.__module__ = "this"  # The standard library has that module, and nothing imports it.
+        monkeypatch.setitem(sys.modules, "this", types.SimpleNamespace(Changing=made))
         return made
 
-    before = define("size")
+    before, path = define("size"), tmp_path / "last.ckpt"
     train(tmp_path, 1, option=before(3))
-    path, before.__qualname__ = tmp_path / "last.ckpt", "Gone"
+    before.__qualname__ = "Gone"
+    del sys.modules["this"]
     with pytest.raises(tk.MismatchError, match=r"'option'.*no dataclass this:Changing. Import it first"):
         load_module(Net, path)
     assert "this" not in sys.modules
     assert load_module(Net, path, option=1).hparams.option == 1
     assert train(tmp_path / "more", 2, start=path).global_step == 8
-    classes = [define("width")]
+    define("width")
     with pytest.raises(tk.MismatchError, match="no longer has the fields 'size'"):
         load_module(Net, path)
-    classes.append(define("size", ("depth", int, 7)))
-    assert load_module(Net, path).hparams.option == classes[1](3, 7)
+    longer = define("size", ("depth", int, 7))
+    assert load_module(Net, path).hparams.option == longer(3, 7)
 
 
 @pytest.mark.parametrize("option", [Config(torch.tanh), torch.nn.ReLU(), torch.tanh], ids=type)

@@ -59,6 +59,23 @@ class Counting(IterableDataset):
         self.done = state["done"]
 
 
+class ByEpoch:
+    """A sampler whose epoch cannot be read back, and whose state does not work."""
+
+    _number = 0
+
+    def set_epoch(self, number):
+        self._number = number
+
+    def __len__(self):
+        return len(ROWS)
+
+    def __iter__(self):
+        return iter(np.random.default_rng(self._number).permutation(len(ROWS)).tolist())
+
+    state_dict = load_state_dict = None
+
+
 def shuffled(kind=DataLoader, **options):
     return kind(Noisy(), 2, shuffle=True, **options)
 
@@ -178,6 +195,7 @@ CASES = {
     "monitored training loss": {"net": lambda data: Net(data, "loss"), "limit_val_batches": 0},
     "by steps": {"max_epochs": -1, "max_steps": 7, "limit_train_batches": 3},
     "own generator": {"data": lambda: shuffled(generator=torch.Generator().manual_seed(3))},
+    "own sampler": {"data": lambda: DataLoader(Noisy(), 2, sampler=ByEpoch())},
     "reloaded": {
         "data": lambda: DataLoader(torch.rand(4, 3), 2, shuffle=True),
         "reload_dataloaders_every_n_epochs": 2,

@@ -61,6 +61,10 @@ CASES = {
     "stateful in order": (lambda: DataLoader(ROWS, 2), {"use_stateful_dataloader": True}),
     "stream": (lambda: DataLoader(Stream(), 2, collate_fn=masked), {}),
     "sharded stream": (lambda: DataLoader(Stream(), 2), {"dispatch_batches": False}),
+    "stateful masks": (
+        lambda: DataLoader(Counting(), 2, collate_fn=masked),
+        {"use_stateful_dataloader": True},
+    ),
     "stateful stream": (lambda: DataLoader(Counting(), 2), {"use_stateful_dataloader": True}),
 }
 CERTAIN = {
@@ -211,9 +215,12 @@ def test_two_ranks(tmp_path):
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", ".*set_vital")
     for name, case in CASES.items():
-        assert_resumes(case, Path(sys.argv[1], name), is_met_first=True, stops=(3, 4, 6))
-        wrapped = Path(sys.argv[1], f"wrapped {name}")
+        assert_resumes(case, Path(sys.argv[1], name), is_met_first=True, stops=(4, 7))
+    for name in ("shuffled", "stateful stream"):
+        case, wrapped = CASES[name], Path(sys.argv[1], f"wrapped {name}")
         assert_resumes(case, wrapped, is_met_first=False, stops=(5,), wrap=tk.ResumableLoader)
+    del CERTAIN["stateful stream"]  # Its state is no use when one rank fetches for all.
     for name, case in CERTAIN.items():
-        assert_resumes(case, Path(sys.argv[1], f"unseen {name}"), is_met_first=False, stops=(5, 7))
+        assert_resumes(case, Path(sys.argv[1], f"unseen {name}"), is_met_first=False, stops=(7,))

@@ -16,6 +16,7 @@ from tensorkeep import api
 from tensorkeep.contract.places import Choice, Plan, TensorPlace
 from tensorkeep.integrations import lightning_fit, lightning_settings, lightning_writes
 from tensorkeep.integrations import lightning_hyperparameters as hyperparameters
+from tensorkeep.integrations import lightning_private as private
 from tensorkeep.objects.settings import checked_choice
 from tensorkeep.restoring.policies import AsData
 from tensorkeep.restoring.restore import restore
@@ -113,7 +114,6 @@ class LightningCheckpointIO(_CheckpointIO):  # type: ignore[misc,valid-type]
         checkpoint = dict(checkpoint)
         metadata = {_FORMS: hyperparameters.make_plain(checkpoint), _STRIDES: _odd_strides(checkpoint)}
         metadata[_LAUNCH] = lightning_settings.launch_notes()
-        checkpoint |= lightning_fit.entries_for(checkpoint)
         later = self.background and lightning_fit.may_save_later()
         lightning_writes.save(checkpoint, path, metadata, storage_options, later=later)
 
@@ -181,6 +181,9 @@ class LightningCheckpointIO(_CheckpointIO):  # type: ignore[misc,valid-type]
             >>> os.path.exists("old.ckpt")
             False
         """
+        # Lightning moves the link only afterwards, and a kill in between would leave nothing to resume from.
+        if link := private.next_link():
+            lightning_writes.link(*link)
         lightning_writes.remove(path)
 
     def teardown(self) -> None:

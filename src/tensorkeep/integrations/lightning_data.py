@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,6 +28,7 @@ from tensorkeep.run.loading.parts import LoaderParts, has_fixed_order, is_statef
 from tensorkeep.run.loading.replay import Replay
 from tensorkeep.run.loading.sketches import Sketch, sketch
 from tensorkeep.run.loading.streams import Beginnings
+from tensorkeep.run.random_state import RandomState
 
 logger = logging.getLogger("tensorkeep")
 
@@ -80,11 +82,26 @@ class TrainingData:
             self._is_placed = False
             return self._combined
         self._beginnings.put_back()
+        self._before_prefetch = None
         self.parts = parts_of(self._loaders)
         had_workers = list(map(private.has_started_workers, self._loaders))
-        self._start = self.parts.snapshot() | {"epochs": self.parts.epochs(), "had_workers": had_workers}
+        self._start = {
+            "global": RandomState().state_dict(),
+            "generators": self.parts.own_generators(),
+            "carriers": self._carried(),
+            "epochs": self.parts.epochs(),
+            "had_workers": had_workers,
+        }
         self._first, self._fetched, self._restarts, self._latest, self._draws = None, 0, {}, {}, None
         return self._class.__iter__(self._combined)
+
+    def _carried(self) -> dict[str, Any]:
+        """Returns the states of samplers and datasets, which a replay starts from."""
+        if not self._jumps:
+            # Lightning never asks for these, so they need not work. A replay then notices other batches.
+            with suppress(Exception):
+                return self.parts.carried()
+        return {}
 
     def _fetch(self) -> Any:
         if self._is_waiting:
@@ -92,7 +109,7 @@ class TrainingData:
         number, before, iterators = self._fetched + 1, global_states(), private.iterators_of(self._combined)
         if number == 1:
             self._start["first_epochs"] = self.parts.epochs()
-        if self._jumps and self._is_fetched_ahead:
+        if self._jumps and number > 1 and self._is_fetched_ahead:
             self._before_prefetch = [
                 None if isinstance(each, ResumableLoader) else copy.deepcopy(each.state_dict())
                 for each in self._loaders
@@ -132,7 +149,7 @@ class TrainingData:
             "latest": self._latest,
             "positions": positions,
             "has_unused_batch": self._jumps and self._fetched > batches + is_ahead,
-            "carried": self.parts.carried() if is_over and not self._jumps else {},
+            "carried": self._carried() if is_over else {},
             "epochs": self.parts.epochs(),
         }
 
@@ -161,10 +178,10 @@ class TrainingData:
             self.parts.set_carried(stored["carried"])
         self.parts.set_epochs(stored["epochs"])
         self._fetched = batches
+        for each in self._loaders:
+            if isinstance(each, ResumableLoader):
+                each._loop_prefetches = self._is_fetched_ahead
         if not is_over:
-            for each in self._loaders:
-                if isinstance(each, ResumableLoader):
-                    each._loop_prefetches = self._is_fetched_ahead
             repeat_draws({"draws": stored["latest"]}, batches + 1)
             self._is_placed = True
             iter(fetcher)

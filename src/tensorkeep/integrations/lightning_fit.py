@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -33,9 +32,6 @@ _ENDED: WeakKeyDictionary[Any, tuple[int, Record | None]] = (
     WeakKeyDictionary()
 )  # the last step, and its record
 
-_SAVING: ContextVar[tuple[Any, list[Record | None]] | None] = ContextVar("saving", default=None)
-"""The trainer whose `save_checkpoint` is running, and the records of its ranks."""
-
 
 def watch_trainers_with(plugin: type) -> None:
     """Makes every trainer that has such a plugin report to this module. Other trainers run as before."""
@@ -52,19 +48,9 @@ def note_resume(checkpoint: dict[str, Any]) -> None:
         _LOADED[connector.trainer] = entry
 
 
-def entries_for(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Returns what to add to a checkpoint. That is nothing unless `fit` could resume from it."""
-    trainer, records = _SAVING.get() or (None, [])
-    if not any(records) or "optimizer_states" not in checkpoint:
-        return {}
-    if not round_trips(records, as_data=True):
-        return {KEY: {"unusable": "its loaders have a state that cannot be stored"}}
-    return {KEY: {"at": _position(trainer), "ranks": records}}
-
-
 def may_save_later() -> bool:
     """Says whether the running save belongs to a `fit` that will wait for it."""
-    trainer, _ = _SAVING.get() or (None, [])
+    trainer = private.caller("save_checkpoint", "lr_scheduler_configs")
     return trainer is not None and trainer in _RUNNING and private.may_save_later(trainer)
 
 
@@ -118,11 +104,18 @@ def _save(plugin_class: type, save: Callable[[], None], trainer: Any) -> None:
     """Runs on every rank, whereas the plugin's own `save_checkpoint` runs only on the first."""
     if not isinstance(private.plugin_of(trainer), plugin_class):
         return save()
-    token = _SAVING.set((trainer, _gathered(trainer)))
-    try:
+
+    def dump(dump_checkpoint: Any, *arguments: Any, **options: Any) -> Any:
+        checkpoint = dump_checkpoint(*arguments, **options)
+        # With only the weights, `fit` cannot resume from it.
+        if "optimizer_states" in checkpoint and any(records := _gathered(trainer)):
+            entry = {"at": _position(trainer), "ranks": records}
+            unusable = {"unusable": "its loaders have a state that cannot be stored"}
+            checkpoint[KEY] = entry if round_trips(records, as_data=True) else unusable
+        return checkpoint
+
+    with private.around_dumps(trainer, dump):
         return save()
-    finally:
-        _SAVING.reset(token)
 
 
 def _gathered(trainer: Any) -> list[Record | None]:
@@ -146,7 +139,8 @@ def _allowing_for_later_saves(trainer: Any) -> Iterator[None]:
     """Makes whatever looks at the files in a `fit` wait for them."""
 
     def exists(file_exists: Any, path: str, *arguments: Any) -> Any:
-        in_flight.wait_for(path)  # Otherwise a second checkpoint could be given the same name.
+        if not os.path.islink(path):
+            in_flight.wait_for(path)  # Otherwise a second checkpoint could be given the same name.
         return file_exists(path, *arguments)
 
     def link(link_now: Any, _: Any, target: str, name: str) -> None:

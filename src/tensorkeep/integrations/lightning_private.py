@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
@@ -57,7 +58,15 @@ def wrapped(owner: Any, name: str, around: Around) -> Iterator[None]:
 
 def plugin_of(trainer: Any) -> Any:
     """Returns the trainer's checkpoint plugin. The public property raises under some strategies."""
-    return getattr(trainer.strategy, "_checkpoint_io", None)
+    plugin = trainer.strategy
+    while hasattr(plugin, "_checkpoint_io"):  # `AsyncCheckpointIO` holds another.
+        plugin = plugin._checkpoint_io
+    return plugin
+
+
+def around_dumps(trainer: Any, around: Around) -> AbstractContextManager[None]:
+    """Wraps the method that puts a trainer's checkpoint together."""
+    return wrapped(trainer._checkpoint_connector, "dump_checkpoint", around)
 
 
 def caller(method: str, attribute: str) -> Any:
@@ -85,7 +94,7 @@ def is_in_signal_handler() -> bool:
 
 
 def running_hook(frames: Iterable[FrameType]) -> tuple[str | None, Any]:
-    """Returns the hook that is running in these frames, outermost first, and its callback or module."""
+    """Returns the outermost hook that is running in these frames, and its callback or module."""
     for frame in frames:
         if variable := _HOOK_CALLERS.get(frame.f_code.co_name):
             return frame.f_locals.get("hook_name"), frame.f_locals.get(variable)
@@ -104,6 +113,14 @@ def may_save_later(trainer: Any) -> bool:
     stock = callbacks_module(trainer).ModelCheckpoint
     uploads = any(getattr(logger, "_log_model", False) for logger in trainer.loggers)
     return getattr(type(saver), "_save_checkpoint", None) is stock._save_checkpoint and not uploads
+
+
+def next_link() -> tuple[str, str] | None:
+    """Returns the new target and the name of `last.ckpt`, if the removing `ModelCheckpoint` keeps it a link."""
+    saver = caller("_remove_checkpoint", "best_k_models")
+    if saver and saver.save_last == "link" and os.path.islink(saver.last_model_path):
+        return saver._last_checkpoint_saved, saver.last_model_path
+    return None
 
 
 def around_links(saver: Any, around: Around) -> AbstractContextManager[None]:
@@ -149,6 +166,16 @@ class Loops:
     @property
     def fetcher(self) -> Any:
         return self.fit._data_fetcher
+
+    @property
+    def step_fetches(self) -> bool:
+        """Whether `training_step` takes `dataloader_iter`, and so fetches its batches itself."""
+        return type(self.fetcher).__name__ == "_DataLoaderIterDataFetcher"
+
+    def tell_samplers(self, epoch: int) -> None:
+        """Calls `set_epoch` on those of the training samplers that Lightning calls it on."""
+        for loader in self.combined_loader.flattened:
+            importlib.import_module(type(self.fit).__module__)._set_sampler_epoch(loader, epoch)
 
     def around_new_loaders(self, around: Around) -> AbstractContextManager[None]:
         """Wraps what runs after the training loaders are made, and before they are first iterated."""

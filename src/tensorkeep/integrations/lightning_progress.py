@@ -67,7 +67,12 @@ class Progress:
                 yield
             except BaseException as error:  # A callback may save on it, when the loops are long left.
                 frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-                self.held = self.record(frames)
+                try:
+                    self.held = self.record(frames)
+                except (
+                    Exception
+                ):  # The device may be unusable by now, and the first error is the one to show.
+                    self.held = None
                 raise
             finally:
                 if self._data:
@@ -156,6 +161,8 @@ class Progress:
         assert self._data
         loops, counts, doubts = self._loops, self._loops.counts(), list[str]()
         has_ended = point in (_EPOCH_END, _BETWEEN_EPOCHS)
+        if loops.step_fetches and not has_ended:
+            doubts.append("a step that takes dataloader_iter is taken to have used one batch")
         metrics = {name: each for name, each in loops.metrics.items() if torch.is_tensor(each)}
         return {
             "point": point,
@@ -248,6 +255,7 @@ class Progress:
                 if isinstance(each, kinds.ProgressBar | kinds.GradientAccumulationScheduler):
                     loops.call_hook(each, "on_train_epoch_start")
             loops.epoch.batch_progress.is_last_batch |= counts["batches"] >= trainer.num_training_batches
+        loops.tell_samplers(counts["epoch"])
         is_over = has_ended or loops.is_at_last_batch
         last = self._data.resume(
             stored["data"],

@@ -28,7 +28,7 @@ from tensorkeep.storage import PathLike, locate, urls
 _QUEUE: list[tuple[Background, in_flight.BackgroundSave]] = []
 """What has been left to threads and not yet been waited for, oldest first."""
 
-_MOST_QUEUED = 3  # That is one step's save, removal and `last.ckpt`, so two copies of the state at most.
+_MOST_BEFORE_A_SAVE = 2  # so that `last.ckpt` need not wait for the save and the removal of its own step
 
 
 def save(
@@ -36,7 +36,9 @@ def save(
 ) -> None:
     """Saves a checkpoint, with `later` in the background. Then it raises any earlier failure."""
     if later and storage_options is None:
-        destination = _InTurn(path, frozen_metadata(metadata), _earlier(path))
+        for thread, _ in _QUEUE[:-_MOST_BEFORE_A_SAVE]:  # Each waiting save holds a copy of the state.
+            thread.join()
+        destination = _InTurn(path, frozen_metadata(metadata), _earlier())
         _enqueue(path, lambda thread: run_save(checkpoint, destination, Call(), background=thread))
     else:
         join()
@@ -52,9 +54,9 @@ def remove(path: PathLike) -> None:
 
 def link(target: str, name: str) -> None:
     """Makes `name` a link to `target`, once that is durable."""
+    beside = Path(name).with_name(f".{Path(name).name}.link")
 
     def work() -> None:
-        beside = Path(name).with_name(f".{Path(name).name}.link")
         beside.unlink(missing_ok=True)
         beside.symlink_to(os.path.relpath(target, os.path.dirname(name)))
         if os.path.isdir(name) and not os.path.islink(name):
@@ -62,7 +64,7 @@ def link(target: str, name: str) -> None:
         beside.replace(name)
         locate(beside.parent).sync()
 
-    _in_turn(name, work)
+    _in_turn(beside, work)
 
 
 def join() -> None:
@@ -90,11 +92,8 @@ def _raise_failures() -> None:
         wait()
 
 
-def _earlier(path: PathLike) -> list[Background]:
-    """Makes room in the queue for work on `path`, and returns what is before that work."""
-    in_flight.wait_for(path)
-    for thread, _ in _QUEUE[: -_MOST_QUEUED + 1]:
-        thread.join()
+def _earlier() -> list[Background]:
+    """Returns the work that is still going on, or has failed."""
     _QUEUE[:] = [(thread, handle) for thread, handle in _QUEUE if thread.is_at_work or thread.failures]
     return [thread for thread, _ in _QUEUE]
 
@@ -111,7 +110,7 @@ def _enqueue(path: PathLike, start: Callable[[Background], object]) -> None:
 
 
 def _in_turn(path: PathLike, work: Callable[[], None]) -> None:
-    earlier = _earlier(path)
+    earlier = _earlier()
     _raise_failures()
 
     def unless_failed() -> None:

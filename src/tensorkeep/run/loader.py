@@ -88,6 +88,7 @@ class ResumableLoader(Generic[Batch]):
             raise TypeError("replay=False needs a loader with state_dict() and load_state_dict().")
         self.loader = loader
         self._replays = not jumps_exactly(loader) if replay is None else replay
+        self._may_replay = replay is not False
         self._epoch = 0
         self._batches = 0  # how many have been handed out in this epoch
         self._start: dict[str, Any] = {}  # the snapshot from which this epoch began
@@ -284,9 +285,7 @@ class ResumableLoader(Generic[Batch]):
             self._watch_draws()
             return iterator
         with parts.undisturbed():
-            if self._position is not None:
-                return self._jump(parts)
-            iterator = self._replay(parts)
+            iterator = self._replay(parts) if self._position is None else self._jump(parts)
             self._watch_draws()
             return iterator
 
@@ -335,7 +334,8 @@ class ResumableLoader(Generic[Batch]):
         holds_a_batch = hasattr(self.loader, "base_dataloader") and not worker_count(self.loader)
         is_ordered_in_workers = is_stream(self.loader) and worker_count(self.loader) > 0
         is_open_order = not has_fixed_order(self.loader) and not is_ordered_in_workers
-        self._draws = SharedDraws(self._start) if self._replays and (holds_a_batch or is_open_order) else None
+        is_needed = (holds_a_batch and self._may_replay) or (self._replays and is_open_order)
+        self._draws = SharedDraws(self._start) if is_needed else None
 
     def _iterate(self, parts: LoaderParts) -> Iterator[Batch]:
         """Returns an iterator from the beginning of the epoch."""
@@ -376,7 +376,9 @@ class ResumableLoader(Generic[Batch]):
     def _state_now(self) -> dict[str, Any]:
         parts = LoaderParts(self.loader)
         position = self._position
-        if self._batches and self._iterator is not None and not self._replays:
+        # A jump would make the batch that accelerate holds back again, with other random numbers.
+        must_replay = self._replays or bool(self._draws and self._draws.has_drawn)
+        if self._batches and self._iterator is not None and not must_replay:
             position = self.loader.state_dict()  # type: ignore[attr-defined]
         order = common_order(self.loader)
         start = dict(self._start)

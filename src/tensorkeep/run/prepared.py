@@ -16,7 +16,13 @@ from tensorkeep.objects.stateful import STATE_DICT
 from tensorkeep.run.loader import ResumableLoader
 from tensorkeep.run.loading import fit
 from tensorkeep.run.loading.noted import Noted
-from tensorkeep.run.loading.parts import LoaderParts, is_stateful, is_stream, jumps_exactly
+from tensorkeep.run.loading.parts import (
+    LoaderParts,
+    is_stateful,
+    is_stream,
+    jumps_exactly,
+    state_loses_samples,
+)
 from tensorkeep.run.loading.sketches import sketch
 from tensorkeep.tree import roles
 from tensorkeep.tree.nodes import Node, role_of
@@ -133,7 +139,7 @@ class _Runner(ResumableLoader[Any]):
 def _has_certain_order(loader: Any) -> bool:
     """Says whether the rest of an epoch can be found without the random state of its start."""
     if is_stream(loader):
-        return is_stateful(loader)
+        return is_stateful(loader) and not state_loses_samples(loader)
     parts = LoaderParts(loader).objects
     samplers = {type(each).__name__ for path, each in parts.items() if path.endswith("sampler")}
     return samplers <= _CERTAIN_SAMPLERS or jumps_exactly(loader)

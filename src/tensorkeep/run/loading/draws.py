@@ -26,6 +26,8 @@ class SharedDraws:
 
     def __init__(self, start: dict[str, Any]) -> None:
         self._start = start
+        self.has_drawn = False
+        """Whether the loader may make its batches with a global generator."""
         self._used_by_loop = {name for states in start.get("draws", {}).values() for name in states}
         self._states = global_states()
 
@@ -35,7 +37,10 @@ class SharedDraws:
 
     def after_fetch(self, number: int, batch: Any) -> None:
         """Records the generators that both the loop and this fetch have drawn from, and the batch."""
-        shared = {name: state for name, state in self._moved().items() if name in self._used_by_loop}
+        moved = self._moved()
+        # A `DataLoader` draws a seed for its first batch, so only the later ones tell.
+        self.has_drawn = bool(moved) or (self.has_drawn and number > 2)
+        shared = {name: state for name, state in moved.items() if name in self._used_by_loop}
         if shared:
             self._keep("draws", number, shared, _MOST_DRAWS)
         if "draws" in self._start:

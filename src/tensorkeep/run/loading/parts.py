@@ -37,9 +37,18 @@ def is_data_loader(loader: Any) -> bool:
     return hasattr(loader, "dataset") and hasattr(loader, "num_workers")
 
 
+def state_loses_samples(loader: Any) -> bool:
+    """Says whether a loader's own `state_dict()` counts samples as done that have not been handed out."""
+    # When accelerate's first rank fetches for all, it takes the state between the parts of the next batch.
+    is_dispatched = (
+        hasattr(loader, "slice_fn") and loader.state.num_processes > 1 and not loader.split_batches
+    )
+    return is_dispatched or any(map(has_shuffle_buffer, LoaderParts(loader).streams))
+
+
 def jumps_exactly(loader: Any) -> bool:
     """Says whether the loader's own `state_dict()` brings back all that a replay would."""
-    if not is_stateful(loader) or any(map(has_shuffle_buffer, LoaderParts(loader).streams)):
+    if not is_stateful(loader) or state_loses_samples(loader):
         return False
     if not is_data_loader(loader):
         return True
