@@ -83,7 +83,7 @@ class LightningCheckpointIO(_CheckpointIO):  # type: ignore[misc,valid-type]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Sets the plugin up, also in a process that `ddp_spawn` has sent it to."""
-        vars(self).update(state)
+        self.__dict__.update(state)
         for plugins in _plugins_in_use():
             plugins.CheckpointIO.register(LightningCheckpointIO)
         lightning_fit.watch_trainers_with(LightningCheckpointIO)

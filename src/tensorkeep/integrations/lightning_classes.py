@@ -44,7 +44,8 @@ def _all_classes() -> list[type]:
     classes: list[type] = [object]
     seen = set[int]()
     for cls in classes:
-        new = [each for each in type.__subclasses__(cls) if id(each) not in seen]
+        children: list[type] = type.__subclasses__(cls)
+        new = [each for each in children if id(each) not in seen]
         seen.update(map(id, new))
         classes += new
     return classes

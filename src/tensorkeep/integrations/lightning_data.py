@@ -245,9 +245,7 @@ class TrainingData:
         """Warns of each thing about the loaders that keeps a resume from being exact."""
         own = [each for each in self._loaders if not isinstance(each, ResumableLoader)]  # It warns itself.
         if any(map(has_persistent_workers, own)) and (is_over or any(stored["start"].get("had_workers", ()))):
-            doubt(
-                "persistent workers carry their generators across epochs, so random augmentation will differ"
-            )
+            doubt("persistent workers keep their generators across epochs, so augmentation will differ")
         if stored["workers"] != list(map(worker_count, self._loaders)):
             doubt("the number of workers has changed, which changes random augmentation and a stream's order")
         if is_over:

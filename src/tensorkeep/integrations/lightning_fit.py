@@ -1,4 +1,4 @@
-"""Connects the plugin to each `fit` of a trainer that has it, and takes the ranks' records to a checkpoint."""
+"""Connects the plugin to each `fit` of a trainer that has it, and puts the ranks' records in its saves."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def _run_stage(plugin_class: type, run: Callable[[], Any], trainer: Any) -> Any:
                 stack.enter_context(progress.following())
             return run()
     finally:
-        del _RUNNING[trainer]
+        _RUNNING.pop(trainer, None)
         _ENDED[trainer] = trainer.global_step, progress.held if progress else None
 
 

@@ -203,8 +203,7 @@ def _instance(cls: Any, values: dict[str, Any]) -> Any:
     made: Any = object.__new__(cls)
     for field in dataclasses.fields(cls):
         if field.name not in values and field.default is not field.default_factory:
-            has_factory = field.default_factory is not dataclasses.MISSING
-            values[field.name] = field.default_factory() if has_factory else field.default  # type: ignore[misc]
+            values[field.name] = field.default_factory() if callable(field.default_factory) else field.default
     for name, value in values.items():
         if isinstance(slot := getattr(cls, name, None), types.MemberDescriptorType):
             slot.__set__(made, value)

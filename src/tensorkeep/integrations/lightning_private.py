@@ -102,7 +102,7 @@ def running_hook(frames: Iterable[FrameType]) -> tuple[str | None, Any]:
 
 
 def outputs_in(frames: Iterable[FrameType]) -> list[Any]:
-    """Returns a list with the outputs of the step whose hooks are running in these frames, if there is one."""
+    """Returns a list with the outputs of the step whose hooks run in these frames, if there is one."""
     found = (frame.f_locals for frame in frames if frame.f_code.co_name == "advance")
     return [each["batch_output"] for each in found if "batch_output" in each][:1]
 
@@ -116,7 +116,7 @@ def may_save_later(trainer: Any) -> bool:
 
 
 def next_link() -> tuple[str, str] | None:
-    """Returns the new target and the name of `last.ckpt`, if the removing `ModelCheckpoint` keeps it a link."""
+    """Returns the new target and the name of `last.ckpt`, if the calling `ModelCheckpoint` links it."""
     saver = caller("_remove_checkpoint", "best_k_models")
     if saver and saver.save_last == "link" and os.path.islink(saver.last_model_path):
         return saver._last_checkpoint_saved, saver.last_model_path

@@ -321,9 +321,7 @@ class Progress:
             if _name_of(owner) not in names:
                 continue
             if hook == _BATCH_END and not arguments:
-                doubt(
-                    f"{type(owner).__name__}.{hook} is left out once, since the step's outputs are not stored"
-                )
+                doubt(f"{type(owner).__name__}.{hook} is left out once: the step's outputs are not stored")
             else:
                 with private.wrapped(owner, hook, _if_possible):
                     self._loops.call_hook(owner, hook, *arguments)

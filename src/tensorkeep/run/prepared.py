@@ -61,7 +61,7 @@ def _runner_of(loader: Any) -> _Runner:
     cls = type(loader)
     if "_tensorkeep_runner" not in vars(cls):
         runner = _Runner(loader)
-        # `__iter__` is looked up on the class, so the loader gets one of its own. accelerate hides `__class__`.
+        # `__iter__` is looked up on the class, so the loader gets its own. accelerate hides `__class__`.
         members = {"__iter__": lambda _: runner.epoch_of_loop(), "_tensorkeep_runner": runner}
         cls = type(cls.__name__, (cls,), {"__module__": cls.__module__, **members})
         vars(object)["__class__"].__set__(loader, cls)
@@ -69,7 +69,7 @@ def _runner_of(loader: Any) -> _Runner:
 
 
 class _Runner(ResumableLoader[Any]):
-    """Differs from its base in behaving as the bare loader: each loop begins an epoch, unless just restored."""
+    """Behaves as the bare loader, in that each loop begins an epoch unless it is the first after a restore."""
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
@@ -111,8 +111,8 @@ class _Runner(ResumableLoader[Any]):
             self._has_run = is_left  # The program has only looked at a batch, before its resume.
         elif not _has_certain_order(loader) or (is_left and not is_stateful(loader)):
             raise CannotStoreYet(
-                "its epoch began before any save or resume had met this loader, so its place cannot be found "
-                "again. Wrap it in tensorkeep.ResumableLoader, or call the manager's resume() before the loop."
+                "its epoch began before any save or resume had met this loader, so its place is not known. "
+                "Wrap it in tensorkeep.ResumableLoader, or call the manager's resume() before the loop."
             )
         return is_left and saving
 
@@ -130,7 +130,7 @@ class _Runner(ResumableLoader[Any]):
         seen._epoch, seen._batches = self._epoch, variables["batch_index"] + 1
         seen._start, seen._part_epochs = parts.snapshot(), parts.epochs()
         seen._start["unseen"] = sketch(variables.get("current_batch", variables.get("batch")))
-        # A seedable sampler has counted on if its last samples are fetched. The loader passes its own count on.
+        # A seedable sampler counts on once its last samples are fetched, so the loader's count is used.
         seen._part_epochs = dict.fromkeys(seen._part_epochs, loader.iteration)
         seen._position = loader.state_dict() if jumps else None
         return seen.state_dict()
