@@ -232,8 +232,8 @@ class TrainingData:
             replay.past(batches, checks=True)
         except MismatchError:
             doubt(
-                "the epoch's batches are not those that were done, so some samples will come twice and others "
-                "not at all. Use the same data, with a seed for its split and a generator for its order"
+                "the epoch's batches are not those that were done, so some samples will come twice and "
+                "others not at all. Use the same data, with a seeded split and a generator for its order"
             )
             try:
                 replay.past(batches, checks=False)

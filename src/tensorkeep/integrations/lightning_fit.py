@@ -50,7 +50,7 @@ def note_resume(checkpoint: dict[str, Any]) -> None:
 
 def may_save_later() -> bool:
     """Says whether the running save belongs to a `fit` that will wait for it."""
-    trainer = private.caller("save_checkpoint", "lr_scheduler_configs")
+    trainer = private.caller("save_checkpoint", "fit_loop")
     return trainer is not None and trainer in _RUNNING and private.may_save_later(trainer)
 
 

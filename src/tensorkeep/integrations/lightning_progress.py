@@ -328,7 +328,7 @@ class Progress:
 
 
 def _if_possible(hook: Any, *arguments: Any) -> None:
-    """Calls a hook that Lightning's own resume leaves out, and which may need what earlier hooks collected."""
+    """Calls a hook that Lightning's own resume leaves out. It may need what earlier hooks collected."""
     try:
         hook(*arguments)
     except Exception as error:

@@ -62,7 +62,7 @@ def link(target: str, name: str) -> None:
         if os.path.isdir(name) and not os.path.islink(name):
             _remove(name)
         beside.replace(name)
-        locate(beside.parent).sync()
+        _sync_name(beside)
 
     _in_turn(beside, work)
 
@@ -168,4 +168,9 @@ def _put_in_place(given: PathLike, write: Callable[[PathLike], object]) -> None:
     except OSError:  # Some mounts cannot rename folders.
         write(path)
         delete_checkpoint(locate(beside))
+    _sync_name(path)
+
+
+def _sync_name(path: Path) -> None:
+    """Makes a rename durable, before any older checkpoint is removed."""
     locate(path.parent).sync()

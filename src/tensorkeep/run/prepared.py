@@ -69,7 +69,7 @@ def _runner_of(loader: Any) -> _Runner:
 
 
 class _Runner(ResumableLoader[Any]):
-    """Behaves as the bare loader, in that each loop begins an epoch unless it is the first after a restore."""
+    """Behaves as the bare loader, in that each loop begins an epoch, except the first after a restore."""
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
