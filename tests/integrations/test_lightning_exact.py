@@ -318,6 +318,17 @@ def test_a_hook_that_needs_the_batches_of_its_epoch_does_not_stop_the_resume(tmp
         assert fit(None, start=tmp_path / "step=04.ckpt", net=Collecting).global_step == 8
 
 
+@pytest.mark.filterwarnings(f"ignore:.*{INEXACT}")
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_run_from_a_file_of_lightning_is_exact_from_its_next_epoch_on(step, tmp_path):
+    fit(tmp_path / "stock", plugin=False)
+    later = fit(tmp_path, start=tmp_path / f"stock/step=0{step}.ckpt", max_epochs=3)
+    assert_resumes(tmp_path / "step=10.ckpt", outcome(later), later.lightning_module.seen, max_epochs=3)
+    if step == 2:
+        with pytest.warns(UserWarning, match="begun its data anew"):
+            fit(None, start=tmp_path / "step=03.ckpt")
+
+
 def test_without_exact_it_resumes_as_lightning_does(tmp_path):
     fit(tmp_path / "ours")
     fit(tmp_path / "stock", plugin=False)

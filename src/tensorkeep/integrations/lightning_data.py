@@ -149,6 +149,7 @@ class TrainingData:
             "latest": self._latest,
             "positions": positions,
             "has_unused_batch": self._jumps and self._fetched > batches + is_ahead,
+            "began_late": not self._jumps and self._fetched < batches,
             "carried": self._carried() if is_over else {},
             "epochs": self.parts.epochs(),
         }
@@ -252,6 +253,8 @@ class TrainingData:
             return
         if not all(map(is_in_order, own)):
             doubt("with in_order=False, timing decides the order of the batches")
+        if stored["began_late"]:
+            doubt("that run had itself begun its data anew in the middle of this epoch")
         if stored["has_unused_batch"]:
             doubt("it was saved with a batch in hand, which the loader's own state counts as done")
         if self._jumps and any(_is_of_torchdata(each) and not jumps_exactly(each) for each in own):

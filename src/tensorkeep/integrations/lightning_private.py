@@ -210,7 +210,7 @@ class Loops:
         batches = self.epoch.batch_progress
         is_under_way = batches.current.ready > batches.current.processed
         return {
-            "epoch": self.fit.epoch_progress.current.started - 1,
+            "epoch": self.trainer.current_epoch,
             "batches": batches.current.processed,
             "all_batches": batches.total.processed,
             "is_last": self.is_at_last_batch and not is_under_way,

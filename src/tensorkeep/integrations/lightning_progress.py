@@ -128,11 +128,11 @@ class Progress:
             self.held, self._point = self.record(()), _BETWEEN_EPOCHS
             end()
             return
-        self._point = _EPOCH_END
+        self._point, epoch = _EPOCH_END, trainer.current_epoch
         try:
             end()
         finally:
-            if trainer.current_epoch > self._loops.counts()["epoch"]:
+            if trainer.current_epoch > epoch:
                 self.held, self._point = self._record(_BETWEEN_EPOCHS, self._generators()), _BETWEEN_EPOCHS
 
     # Recording
@@ -161,6 +161,7 @@ class Progress:
         assert self._data
         loops, counts, doubts = self._loops, self._loops.counts(), list[str]()
         has_ended = point in (_EPOCH_END, _BETWEEN_EPOCHS)
+        counts["epoch"] -= point == _BETWEEN_EPOCHS  # Lightning has counted on by then.
         if loops.step_fetches and not has_ended:
             doubts.append("a step that takes dataloader_iter is taken to have used one batch")
         metrics = {name: each for name, each in loops.metrics.items() if torch.is_tensor(each)}
