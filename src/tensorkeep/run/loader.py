@@ -88,6 +88,7 @@ class ResumableLoader(Generic[Batch]):
             raise TypeError("replay=False needs a loader with state_dict() and load_state_dict().")
         self.loader = loader
         self._replays = not jumps_exactly(loader) if replay is None else replay
+        self._may_replay = replay is not False
         self._epoch = 0
         self._batches = 0  # how many have been handed out in this epoch
         self._start: dict[str, Any] = {}  # the snapshot from which this epoch began
@@ -284,9 +285,7 @@ class ResumableLoader(Generic[Batch]):
             self._watch_draws()
             return iterator
         with parts.undisturbed():
-            if self._position is not None:
-                return self._jump(parts)
-            iterator = self._replay(parts)
+            iterator = self._replay(parts) if self._position is None else self._jump(parts)
             self._watch_draws()
             return iterator
 
@@ -301,7 +300,7 @@ class ResumableLoader(Generic[Batch]):
             # This makes the inner iterator now. accelerate would make it later, and draw from the restored
             # generators.
             self.loader.base_dataloader.state_dict()
-        return iter(self.loader)
+        return self._new_iterator()
 
     def _replay(self, parts: LoaderParts) -> Iterator[Batch]:
         """Returns an iterator at the stored position, by running the epoch again up to there."""
@@ -335,17 +334,21 @@ class ResumableLoader(Generic[Batch]):
         holds_a_batch = hasattr(self.loader, "base_dataloader") and not worker_count(self.loader)
         is_ordered_in_workers = is_stream(self.loader) and worker_count(self.loader) > 0
         is_open_order = not has_fixed_order(self.loader) and not is_ordered_in_workers
-        self._draws = SharedDraws(self._start) if self._replays and (holds_a_batch or is_open_order) else None
+        is_needed = (holds_a_batch and self._may_replay) or (self._replays and is_open_order)
+        self._draws = SharedDraws(self._start) if is_needed else None
 
     def _iterate(self, parts: LoaderParts) -> Iterator[Batch]:
         """Returns an iterator from the beginning of the epoch."""
-        iterator = iter(self.loader)
+        iterator = self._new_iterator()
         if not (self._restored and self._start["carriers"]):
             return iterator
         for first in iterator:
             return chain([first], iterator)
         # A sampler that was given the state at an epoch's end first finishes that epoch.
         parts.set_generators(self._start)
+        return self._new_iterator()
+
+    def _new_iterator(self) -> Iterator[Batch]:
         return iter(self.loader)
 
     def _start_workers(self, parts: LoaderParts) -> None:
@@ -356,7 +359,7 @@ class ResumableLoader(Generic[Batch]):
         if self._restored and has_persistent_workers(self.loader):
             if self._epoch:
                 with parts.undisturbed():
-                    iter(self.loader)
+                    self._new_iterator()
             elif getattr(self.loader, "_iterator", None) is not None:
                 self.loader._iterator = None  # type: ignore[attr-defined]
 
@@ -373,7 +376,9 @@ class ResumableLoader(Generic[Batch]):
     def _state_now(self) -> dict[str, Any]:
         parts = LoaderParts(self.loader)
         position = self._position
-        if self._batches and self._iterator is not None and not self._replays:
+        # A jump would make the batch that accelerate holds back again, with other random numbers.
+        must_replay = self._replays or bool(self._draws and self._draws.has_drawn)
+        if self._batches and self._iterator is not None and not must_replay:
             position = self.loader.state_dict()  # type: ignore[attr-defined]
         order = common_order(self.loader)
         start = dict(self._start)
@@ -431,7 +436,7 @@ class ResumableLoader(Generic[Batch]):
         self._epoch, self._batches, self._start = state["epoch"], state["batches"], dict(state["start"])
         # accelerate marks the last batch as the end, from which a jump would go on into the next epoch.
         is_finished = isinstance(state["position"], dict) and state["position"].get("_iterator_finished")
-        if not self._replays and not is_finished:
+        if (not self._replays or "unseen" in self._start) and not is_finished:
             self._position = state["position"]
         parts = LoaderParts(self.loader)
         parts.set_epochs(self._part_epochs)

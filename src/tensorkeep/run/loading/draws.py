@@ -26,8 +26,10 @@ class SharedDraws:
 
     def __init__(self, start: dict[str, Any]) -> None:
         self._start = start
+        self.has_drawn = False
+        """Whether the loader may make its batches with a global generator."""
         self._used_by_loop = {name for states in start.get("draws", {}).values() for name in states}
-        self._states = _states()
+        self._states = global_states()
 
     def before_fetch(self) -> None:
         """Notes which generators the loop has drawn from since the last fetch."""
@@ -35,7 +37,10 @@ class SharedDraws:
 
     def after_fetch(self, number: int, batch: Any) -> None:
         """Records the generators that both the loop and this fetch have drawn from, and the batch."""
-        shared = {name: state for name, state in self._moved().items() if name in self._used_by_loop}
+        moved = self._moved()
+        # A `DataLoader` draws a seed for its first batch, so only the later ones tell.
+        self.has_drawn = bool(moved) or (self.has_drawn and number > 2)
+        shared = {name: state for name, state in moved.items() if name in self._used_by_loop}
         if shared:
             self._keep("draws", number, shared, _MOST_DRAWS)
         if "draws" in self._start:
@@ -46,7 +51,7 @@ class SharedDraws:
 
     def _moved(self) -> dict[str, Any]:
         """Returns the earlier states of the generators that have been drawn from since the last call."""
-        before, self._states = self._states, _states()
+        before, self._states = self._states, global_states()
         return {name: state for name, state in before.items() if _differ(state, self._states[name])}
 
 
@@ -64,7 +69,8 @@ def repeat_draws(start: dict[str, Any], number: int) -> Sketch | None:
     return known
 
 
-def _states() -> dict[str, Any]:
+def global_states() -> dict[str, Any]:
+    """Returns the states of the generators that a loader may draw from, as `repeat_draws` takes them."""
     states: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
     if torch := sys.modules.get("torch"):
         states["torch"] = torch.get_rng_state().numpy().tobytes()
