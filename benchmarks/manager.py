@@ -5,6 +5,7 @@ import signal
 import tempfile
 import time
 import timeit
+from collections import deque
 from collections.abc import Callable
 from statistics import median
 from typing import Any
@@ -50,6 +51,20 @@ def measure_long_run(root: str, title: str, rules_for: Callable[[int], dict[str,
             seconds[length].append(time.perf_counter() - started)
     short, long = (1000 * median(each) for each in seconds.values())
     print(f"a save among 2,000, {title}: {long / short:.2f} x one among 20  (ms: {long:.1f}, {short:.1f})")
+
+
+def measure_replay(root: str) -> None:
+    rng = np.random.default_rng(0)
+    state = {"replay": deque((rng.random(4), n % 3, 1.0, rng.random(4), False) for n in range(20_000))}
+    held, whole = [], []
+    with tk.CheckpointManager(f"{root}/replay", keep_last=1) as manager:
+        for step in range(7):
+            started = time.perf_counter()
+            manager.save(step, state)
+            held.append(1000 * (time.perf_counter() - started))
+            manager.wait()
+            whole.append(1000 * (time.perf_counter() - started))
+    print(f"a deque of 20,000 transitions holds the loop for {median(held):.0f} of {median(whole):.0f} ms")
 
 
 def measure_follower(root: str) -> None:

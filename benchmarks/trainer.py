@@ -95,9 +95,8 @@ def main() -> None:
         lost, held, step, size = measure(cls, options)
         found[name] = median(lost), median(held)
         print(f"{name}: {size / 1e6:.0f} MB, a step takes {1000 * step:.0f} ms")
-        print(
-            f"  ms lost: {[round(1000 * each) for each in lost]}  held: {[round(1000 * each) for each in held]}"
-        )
+        for title, seconds in {"lost": lost, "held": held}.items():
+            print(f"  ms {title}: {[round(1000 * each) for each in seconds]}")
     lost, held = (ours / stock for ours, stock in zip(found["tensorkeep"], found["stock"], strict=True))
     print(f"Of the stock Trainer's: time lost {lost:.2f}, loop held {held:.2f}")
 

@@ -52,7 +52,7 @@ def train(directory: str, model_name: str, steps: int, save_every: int) -> None:
 
 
 def export_and_generate(directory: str, model_name: str) -> None:
-    # From a shell: tensorkeep convert DIRECTORY DIRECTORY-adapter --select model --with DIRECTORY/checkpoint-N
+    # From a shell: tensorkeep convert RUN EXPORT --select model --with RUN/checkpoint-N
     export, last = f"{Path(directory)}-adapter", next(Path(directory).glob("checkpoint-*"))
     with tk.open(directory) as run:
         tk.save(export, run.select("model"), format="huggingface", files_from=last)

@@ -70,6 +70,15 @@ SCENES = {
         "from trainers import ROWS as dataset, steps_in, tiny_gpt\nmodel = tiny_gpt()",
         "assert steps_in('runs/gpt') == [20, 30]",
     ),
+    "accelerate.md": (
+        """
+        import pytest
+
+        pytest.importorskip("accelerate")
+        """,
+        "assert manager.steps[-1] == 24 and loader.iteration == 3\n"
+        "type(accelerator.state)._reset_state(True); type(accelerator.gradient_state)._reset_state()",
+    ),
     "storage.md": (TORCH, "assert done == 0"),
     "run-log.md": ("", "assert open('run/eval/dev-000100.json').read().count('0.91') == 1"),
     "pytorch-files.md": (

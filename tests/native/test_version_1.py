@@ -4,6 +4,7 @@ import argparse
 import json
 import random
 import re
+import runpy
 import shutil
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -90,6 +91,12 @@ def test_plain_values_and_containers():
         assert (source["names/a/b"].read(), source["alias/0"].shape) == ("slash", (2,))
     with tk.open(DATA / "one-value") as source:
         assert {key: entry.read() for key, entry in source.items()} == {"value": 5}
+
+
+def test_values_of_the_standard_library():
+    saved = runpy.run_path(str(DATA / "write_standard_values.py"))["STATE"]
+    tk.restore(DATA / "standard-values", state := dict.fromkeys(saved))
+    assert repr(state) == repr(saved)
 
 
 def test_arrays():

@@ -15,6 +15,8 @@ from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pytest
+from held_saves import held_back
+from helpers import assert_same
 
 import tensorkeep as tk
 
@@ -194,6 +196,31 @@ def test_replay_deque_takes_any_number_of_transitions(path, vector, held):
     tk.restore(path, state := {"replay": (live := replay(held, 100)), "last": Transition(vector(0), 0)})
     assert state["replay"] is live
     assert [(float(each.state[0]), each.reward) for each in live] == [(n, n) for n in range(5)]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_long_deque_is_saved_in_the_background_as_in_the_foreground(tmp_path, vector, seed):
+    Step, draw = collections.namedtuple("Step", "state more"), random.Random(seed)
+    seen = [vector(n, 1) for n in range(1201)]
+    make = [
+        lambda n: (seen[n], n, np.float32(n), seen[n + 1], False),
+        lambda n: Step(seen[n], {"reward": [0.5, n], "next": seen[n + 1]}),
+        lambda n: n / 2,
+        lambda n: seen[n] if n != 700 else dt.date(2000, 1, 1),
+        lambda n: [seen[n], (), None],
+        lambda n: draw.choice([(n,), {1: seen[n]}, seen[n], "text"]),
+    ][seed]
+    state = {"replay": collections.deque(map(make, range(1200)), maxlen=2000), "w": vector(3)}
+    tk.save(tmp_path / "now", state)
+    with tk.CheckpointManager(tmp_path / "run") as manager, held_back():
+        manager.save(1, state)
+        state["replay"].clear()
+        for each in seen:
+            each += 1
+    assert_same(tk.load(tmp_path / "run"), tk.load(tmp_path / "now"))
+    assert (
+        len(tk.open(tmp_path / "run")) <= len(tk.open(tmp_path / "now")) + 1
+    )  # The first item shares nothing.
 
 
 def test_deque_of_objects_must_have_its_length(path):

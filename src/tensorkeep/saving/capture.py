@@ -11,6 +11,7 @@ from tensorkeep.frameworks import active_adapters
 from tensorkeep.objects.savers import saver_calls
 from tensorkeep.objects.values import freeze
 from tensorkeep.restoring.pending import refuse_pending
+from tensorkeep.saving.long_deques import WalkSparingDeques
 from tensorkeep.saving.object_map import MappedWalk
 from tensorkeep.saving.saver_files import run_savers
 from tensorkeep.source.source import Source, stored_in
@@ -26,10 +27,13 @@ class Capture(NamedTuple):
 
 
 @contextmanager
-def captured(state: Any, object_map: Iterable[Any] = (), ranks: int = 1) -> Iterator[Capture]:
+def captured(
+    state: Any, object_map: Iterable[Any] = (), ranks: int = 1, *, is_staged: bool = False
+) -> Iterator[Capture]:
     """Yields the state as a tree. Any fault of the state is raised here, before a file is made.
 
-    The files that registered savers write exist until the block ends.
+    The files that registered savers write exist until the block ends. With `is_staged`, a `Snapshot` follows,
+    which also completes the tree of a long deque.
     """
     if isinstance(state, Source) and ranks == 1:
         if object_map:
@@ -41,6 +45,8 @@ def captured(state: Any, object_map: Iterable[Any] = (), ranks: int = 1) -> Iter
     pairs = list(object_map.items() if isinstance(object_map, Mapping) else object_map)
     if pairs:
         walk: StateWalk = MappedWalk(state, active_adapters(), pairs, ranks)
+    elif is_staged and ranks == 1:
+        walk = WalkSparingDeques(state)
     else:
         walk = StateWalk(state, active_adapters(), saving=True, ranks=ranks)
     refuse_pending(walk)

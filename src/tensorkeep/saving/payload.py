@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorkeep.contract.staging import Updater
 from tensorkeep.distributed import Call
 from tensorkeep.native.rank_writes import RankWrites
 from tensorkeep.saving.assignment import agree_on_writes
 from tensorkeep.saving.capture import Capture
+from tensorkeep.saving.long_deques import WalkSparingDeques
 from tensorkeep.saving.staging import Stage
 from tensorkeep.tree.entry import Entry, Tensor
 from tensorkeep.tree.nodes import Tree
@@ -53,10 +55,17 @@ def assigned(capture: Capture, call: Call) -> Payload:
     updaters = walk.updaters if walk else ()
     if walk is None or call.size == 1:
         tensors = [entry for entry in tree.keys if isinstance(entry, Tensor)]
-        return Payload(tensors, tree.keys, lambda: RankWrites.whole(tree), tree, updaters)
+        spares = walk if isinstance(walk, WalkSparingDeques) and walk.spared else None
+        return Payload(tensors, tree.keys, partial(_whole, tree, spares), tree, updaters)
     writes = agree_on_writes(walk, call)
     tensors = [entry for entry in writes.keys if isinstance(entry, Tensor)]
     return Payload(tensors, writes.keys, lambda: writes, None, updaters)
+
+
+def _whole(tree: Tree, unfinished: WalkSparingDeques | None) -> RankWrites:
+    if unfinished:
+        unfinished.finish()
+    return RankWrites.whole(Tree(tree.root) if unfinished else tree)
 
 
 class Snapshot:
@@ -78,9 +87,12 @@ class Snapshot:
         live, copies, late = self._live, self._copies, self._late
         del self._live, self._copies, self._late
         copies |= late(call) if late else {}
+        writes = live.writes()
+        # The tensors of a long deque have been added only now, and are copies already.
+        copies |= {each: each for each in writes.keys if isinstance(each, Tensor) and each not in live.keys}
         tensors = list(copies.values())
         copies |= {each: _stand_in(each) for each in live.linked}
-        writes = live.writes().with_copies(copies)
+        writes = writes.with_copies(copies)
         tree = Tree(replaced(live.tree.root, dict(copies))) if self._as_tree and live.tree else None  # type: ignore[arg-type]
         beside = {label: copies[each] for label, each in live.beside.items()}
         return Payload(tensors, writes.keys, lambda: writes, tree, beside=beside)

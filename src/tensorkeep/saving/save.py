@@ -31,8 +31,11 @@ def save(
     With `background`, it returns once the tensors are copied, and steps 5 to 7 run on a thread. With
     `overlap` too, it does not wait for the copies of an optimizer's tensors.
     """
+    capturing = captured(
+        state, object_map, call.size, is_staged=bool(background) and not destination.needs_tree
+    )
     # An error on one rank is raised on all of them.
-    with call.guarded(), destination, captured(state, object_map, call.size) as capture:  # 1. Capture a tree.
+    with call.guarded(), destination, capturing as capture:  # 1. Capture a tree.
         destination.inspect(capture.tree)
         payload = destination.assign(capture, call)  # 2. Assign its bytes to ranks.
         payload = destination.link(payload, call)  # 3. Link what has not changed.

@@ -118,7 +118,9 @@ def _are_plain(names: Collection[Any]) -> bool:
     return kinds == {str} and "" not in names and "/" not in "".join(names)
 
 
-def _add_plain_keys(branch: Branch, start: str, keys: dict[Any, str], entered: set[Branch], levels: int) -> bool:
+def _add_plain_keys(
+    branch: Branch, start: str, keys: dict[Any, str], entered: set[Branch], levels: int
+) -> bool:
     """A shortcut for `Tree.keys`, thrice as fast. It gives up on deep trees, and where keys could collide."""
     if not levels or not _are_plain(branch.children):
         return False

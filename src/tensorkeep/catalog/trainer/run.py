@@ -111,7 +111,7 @@ class TrainerRun:
             return latest
         if step == "best" and not (step := self.best_step()):
             raise NotFoundError(
-                f"The run {self.folder} has no best step. The Trainer notes one if it has metric_for_best_model."
+                f"The run {self.folder} has no best step, since its Trainer had no metric_for_best_model."
             )
         require_step(self.folder, step, self.steps)  # type: ignore[arg-type]
         return self.steps[int(step)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
@@ -171,16 +170,8 @@ def describe_array(array: Array, key: str, walk: Walk) -> TensorPlace:
     place = _ArrayPlace(array, _spec(array.dtype, array.shape))
     if not array.size or not place._is_writable():
         return walk.share(id(array), place, key)
-    address = place.address = _address_of(array)
+    address = place.address = array.__array_interface__["data"][0]
     return walk.share((place.spec, array.strides), place, key, address)
-
-
-def _address_of(array: Array) -> int:
-    """Returns where a writable array's first element is. ctypes tells that four times as fast as NumPy."""
-    if array.flags.c_contiguous and array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    address: int = array.__array_interface__["data"][0]
-    return address
 
 
 @lru_cache(maxsize=4096)

@@ -20,8 +20,8 @@ class TrainerMixin:
 
     Derive a class from it and from `Trainer`, or from any subclass such as trl's `SFTTrainer`. A folder
     `checkpoint-N` then appears whole or not at all, all of it is checksummed, and `from_pretrained` still
-    loads it. `train(resume_from_checkpoint=True)` takes the newest whole checkpoint, passes over damage with a
-    warning, and starts anew if there is none. `TrainingArguments` keep their meaning.
+    loads it. `train(resume_from_checkpoint=True)` takes the newest whole checkpoint, passes over damage with
+    a warning, and starts anew if there is none. `TrainingArguments` keep their meaning.
 
     Raises:
         UnsupportedError: From `train`, before anything is trained: with DeepSpeed, FSDP1, XLA or

@@ -51,7 +51,7 @@ class TrainerOverrides(Trainer):  # type: ignore[misc]
 
     def __init__(self, model: Any = None, args: Any = None, *arguments: Any, **options: Any) -> None:
         with ExitStack() as stack:
-            # The stock Trainer cannot save the optimizer of a model that was sharded as it loaded, and refuses.
+            # The stock Trainer would refuse such a model, since it cannot save its optimizer.
             if args and getattr(model, "is_distributed_loading_by_transformers", False):
                 stack.callback(setattr, args, "save_only_model", args.save_only_model)
                 args.save_only_model = True
@@ -69,7 +69,7 @@ class TrainerOverrides(Trainer):  # type: ignore[misc]
     def __running(self) -> TrainCall:
         if self.__call is None:
             raise UnsupportedError(
-                f"{type(self).__name__} trains without calling Trainer.train, so TrainerMixin cannot serve it."
+                f"{type(self).__name__} does not call Trainer.train, so TrainerMixin cannot serve it."
             )
         return self.__call
 
