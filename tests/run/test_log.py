@@ -189,6 +189,18 @@ os.kill(os.getpid(), 9)
     assert curve(tmp_path, "loss") == [(1, 1)]
 
 
+def test_flush_syncs_the_file_and_its_folder_and_keeps_it_open(log, tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    log.flush()
+    train(log, 1, 1)
+    log.flush()
+    train(log, 2, 2)
+    (file,) = tmp_path.iterdir()
+    assert synced == [file.stat().st_ino, tmp_path.stat().st_ino]
+    assert steps(tmp_path, "loss") == [1, 2]
+
+
 def test_files_sort_in_order_even_when_the_clock_goes_back(tmp_path, monkeypatch):
     (tmp_path / "events.out.tfevents.1700000000.host.1.0").touch()
     for step in range(5):

@@ -101,12 +101,9 @@ def test_a_saver_gets_a_local_folder(s3):
     assert state["t"].text == "rows"
 
 
-def test_a_run_log_stays_on_a_disk(s3, tmp_path):
-    with pytest.raises(tk.UnsupportedError, match="folder on a disk"):
-        tk.RunLog(s3.url)
+def test_a_run_log_may_stay_on_a_disk(s3, tmp_path):
     with tk.RunLog(tmp_path) as log, tk.CheckpointManager(s3.url, listeners=[log]) as manager:
-        with pytest.raises(tk.UnsupportedError, match="folder on a disk"):
-            log.dump_eval({"a": 1}, "dev", 1, path=f"{s3.url}/a.json")
+        log.dump_eval({"a": 1}, "dev", 1, path=f"{s3.url}/a.json")
         manager.resume(state_of(0))
         manager.save(1, state_of(1))
     assert manager.steps == [1]
@@ -128,6 +125,7 @@ FIRST_CALLS = (
     lambda url, **options: tk.save(f"{url}/a.safetensors", {"w": np.zeros(1)}, **options),
     lambda url, **options: tk.load(url, **options),
     lambda url, **options: tk.follow(url, timeout=0, **options),
+    lambda url, **options: tk.RunLog(url, **options),
 )
 
 

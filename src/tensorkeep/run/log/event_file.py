@@ -1,4 +1,4 @@
-"""Names, writes and reads TensorBoard's event files, which are series of records with checksums."""
+"""Names, encodes and reads TensorBoard's event files, which are series of records with checksums."""
 
 from __future__ import annotations
 
@@ -12,55 +12,63 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from tensorkeep.errors import NotFoundError
 from tensorkeep.formats.tensorflow.wire import crc32c, mask
 from tensorkeep.run.log.messages import Event
-from tensorkeep.storage import Folder
+from tensorkeep.storage import FileReader, Folder
 
 FILE_VERSION = "brain.Event:2"
 
 _RESUMED = ".resumed"
 _STAMP = re.compile(r"events\.out\.tfevents\.(\d{10})(?:\.(\d{9})\.tensorkeep)?")
+_PART = re.compile(r"\.part-\d{8}$")
 _SECOND = 10**9
 _HEADER = struct.Struct("<8s4s")  # the length, and its checksum
 _CHECKSUM_BYTES = 4
 
 
-class EventFile:
-    """A new event file, named so that readers take it after all those that the folder holds now.
+def records_of(events: Iterable[Any]) -> bytes:
+    """Stamps the events with the time, and returns them as records."""
+    now, records = time.time(), []
+    for event in events:
+        event.time = now
+        data = event.SerializeToString()
+        length = len(data).to_bytes(8, "little")
+        records += [length, _checksum(length), data, _checksum(data)]
+    return b"".join(records)
 
-    `resumed` marks it in its name as the file that purges for a resume.
+
+def opening_record() -> bytes:
+    """Returns the record with which every file begins."""
+    return records_of([Event(file_version=FILE_VERSION)])
+
+
+def next_name(folder: Folder, *, resumed: bool = False) -> str:
+    """Returns a name that readers take after all those that the folder holds now.
+
+    `resumed` marks it as that of the file that purges for a resume.
     """
+    # Readers go by name, so this one must come last even if another machine's clock was ahead.
+    latest = max(map(_time_in, folder.names()), default=0)
+    seconds, nanoseconds = divmod(max(time.time_ns(), latest + 1), _SECOND)
+    name = f"events.out.tfevents.{seconds:010}.{nanoseconds:09}.tensorkeep-{os.urandom(4).hex()}"
+    return name + _RESUMED if resumed else name
 
-    def __init__(self, folder: Folder, *, resumed: bool = False) -> None:
-        self._folder = folder
-        self._name = _next_name(folder) + (_RESUMED if resumed else "")
-        self._file = folder.create(self._name, 0)
-        self._preamble = [Event(file_version=FILE_VERSION)]
 
-    def append(self, events: Iterable[Any]) -> None:
-        """Stamps the events with the time, and hands them to the operating system."""
-        now, records = time.time(), bytearray()
-        for event in (*self._preamble, *events):
-            event.time = now
-            data = event.SerializeToString()
-            length = len(data).to_bytes(8, "little")
-            records += length + _checksum(length) + data + _checksum(data)
-        self._file.write([memoryview(records)])
-        self._preamble = []
+def part_name(name: str, number: int) -> str:
+    """Returns the name of a part of an event file in a bucket. The first, number 0, has the file's own."""
+    return f"{name}.part-{number:08}" if number else name
 
-    def precedes_a_resume(self) -> bool:
-        """Says whether the folder has a later file that purges for a resume."""
-        return any(name > self._name and name.endswith(_RESUMED) for name in self._folder.names())
 
-    def close(self) -> None:
-        """Syncs the file and its folder, and closes it."""
-        with closing(self._file):
-            self._file.finish()
-        self._folder.sync()
+def whole_name(part: str) -> str:
+    """Returns the name of the event file that a part belongs to."""
+    return _PART.sub("", part)
 
-    def abandon(self) -> None:
-        """Closes the file without a sync, after a write has failed."""
-        self._file.close()
+
+def time_of_resume_after(folder: Folder, name: str) -> int | None:
+    """Returns when the first later file that purges for a resume began, in nanoseconds, if there is one."""
+    later = [each for each in folder.names() if each > name and each.endswith(_RESUMED)]
+    return min(map(_time_in, later), default=None)
 
 
 def event_file_names(folder: Folder) -> list[str]:
@@ -70,28 +78,32 @@ def event_file_names(folder: Folder) -> list[str]:
 
 def read_events(folder: Folder, name: str) -> Iterator[Any]:
     """Yields a file's events. Like TensorBoard, it stops at the first record that is damaged or cut short."""
-    with suppress(FileNotFoundError, EOFError, DecodeError), closing(folder.open(name)) as file:
-        offset = 0
+    offset = 0
+    with suppress(FileNotFoundError, EOFError, DecodeError):
         while True:
-            length, checksum = _HEADER.unpack(file.read(offset, _HEADER.size))
-            size = int.from_bytes(length, "little") + _CHECKSUM_BYTES
-            offset += _HEADER.size
-            if checksum != _checksum(length) or offset + size > file.size:
+            # A live log may replace an object with a longer one, in which the reading goes on.
+            with suppress(NotFoundError), closing(folder.open(name)) as file:
+                while (data := _record_at(file, offset)) is not None:
+                    yield Event.FromString(data)
+                    offset += _HEADER.size + len(data) + _CHECKSUM_BYTES
                 return
-            body = bytes(file.read(offset, size))
-            data, checksum = body[:-_CHECKSUM_BYTES], body[-_CHECKSUM_BYTES:]
-            if checksum != _checksum(data):
-                return
-            yield Event.FromString(data)
-            offset += size
 
 
-def _next_name(folder: Folder) -> str:
-    # Readers go by name, so this one must come last even if another machine's clock was ahead.
-    stamps = filter(None, map(_STAMP.match, folder.names()))
-    latest = max((int(stamp[1]) * _SECOND + int(stamp[2] or _SECOND - 1) for stamp in stamps), default=0)
-    seconds, nanoseconds = divmod(max(time.time_ns(), latest + 1), _SECOND)
-    return f"events.out.tfevents.{seconds:010}.{nanoseconds:09}.tensorkeep-{os.urandom(4).hex()}"
+def _record_at(file: FileReader, offset: int) -> bytes | None:
+    """Returns a record's data, or `None` if it is damaged."""
+    length, checksum = _HEADER.unpack(file.read(offset, _HEADER.size))
+    size = int.from_bytes(length, "little") + _CHECKSUM_BYTES
+    if checksum != _checksum(length) or offset + _HEADER.size + size > file.size:
+        return None
+    body = bytes(file.read(offset + _HEADER.size, size))
+    data, checksum = body[:-_CHECKSUM_BYTES], body[-_CHECKSUM_BYTES:]
+    return data if checksum == _checksum(data) else None
+
+
+def _time_in(name: str) -> int:
+    """Returns the latest time that a name may stand for, in nanoseconds, or 0 if it has none."""
+    stamp = _STAMP.match(name)
+    return int(stamp[1]) * _SECOND + int(stamp[2] or _SECOND - 1) if stamp else 0
 
 
 def _checksum(data: bytes) -> bytes:

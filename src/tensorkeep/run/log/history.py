@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import threading
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import partial
 
-from tensorkeep.run.log.event_file import event_file_names, read_events
+from tensorkeep.run.log.event_file import event_file_names, read_events, whole_name
 from tensorkeep.storage import Folder
+from tensorkeep.util.threads import run_tasks
 
 SAVE_TAGS = ("checkpoint/size_bytes", "checkpoint/stall_seconds", "checkpoint/duration_seconds")
 
@@ -24,7 +27,10 @@ class History:
     """The event files of a folder, as they are when this is made."""
 
     def __init__(self, folder: Folder) -> None:
-        self._logs = [_survey(folder, name) for name in event_file_names(folder)]
+        surveys: defaultdict[str, _Survey] = defaultdict(_Survey)
+        reads = [partial(surveys[whole_name(name)].read, folder, name) for name in event_file_names(folder)]
+        run_tasks(reads, on_threads=folder.is_remote)
+        self._logs = [survey.result() for survey in surveys.values()]
 
     def overlapping(self, tags: set[bytes], step: int) -> set[bytes]:
         """Returns those of `tags` that have points at `step` or later."""
@@ -39,15 +45,26 @@ class History:
         return {tag for log in continued for tag in log.last_steps}
 
 
-def _survey(folder: Folder, name: str) -> _EarlierLog:
-    counts: Counter[bytes] = Counter()
-    last_steps: dict[bytes, int] = {}
-    for event in read_events(folder, name):
-        for point in event.summary.points:
-            if len(point.ListFields()) > 1:  # A point with only a tag is a purge.
-                counts[point.tag] += 1
-                last_steps[point.tag] = max(event.step, last_steps.get(point.tag, 0))
-    # The last step breaks ties, or a short log's settings at step 0 would count as a main tag.
-    ranks = {tag: (counts[tag], last_steps[tag]) for tag in counts.keys() - map(str.encode, SAVE_TAGS)}
-    highest = max(ranks.values(), default=None)
-    return _EarlierLog(last_steps, {tag for tag, rank in ranks.items() if rank == highest})
+class _Survey:
+    """Counts the points of one event file, whose parts may be read side by side."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[bytes] = Counter()
+        self._last_steps: dict[bytes, int] = {}
+        self._lock = threading.Lock()
+
+    def read(self, folder: Folder, name: str) -> None:
+        for event in read_events(folder, name):
+            # A point with only a tag is a purge.
+            tags = [point.tag for point in event.summary.points if len(point.ListFields()) > 1]
+            with self._lock:
+                for tag in tags:
+                    self._counts[tag] += 1
+                    self._last_steps[tag] = max(event.step, self._last_steps.get(tag, 0))
+
+    def result(self) -> _EarlierLog:
+        # The last step breaks ties, or a short log's settings at step 0 would count as a main tag.
+        tags = self._counts.keys() - map(str.encode, SAVE_TAGS)
+        ranks = {tag: (self._counts[tag], self._last_steps[tag]) for tag in tags}
+        highest = max(ranks.values(), default=None)
+        return _EarlierLog(self._last_steps, {tag for tag, rank in ranks.items() if rank == highest})

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import UnsupportedError
-from tensorkeep.storage import PathLike, locate, locate_parent
+from tensorkeep.storage import PathLike, StorageOptions, locate, locate_parent, with_options
 from tensorkeep.storage.urls import as_url
 from tensorkeep.util.arguments import whole_number
 
@@ -21,14 +21,18 @@ class RunLog:
     """Writes TensorBoard events and files of results. It needs neither TensorBoard nor TensorFlow.
 
     As a listener of a `CheckpointManager` it also logs each save, and purges the steps that a resume undoes.
-    Any thread may call it. What a call has logged survives the death of the process. In a distributed job,
-    log from one rank. Leaving a `with` block closes it.
+    Any thread may call it. In a distributed job, log from one rank. Leaving a `with` block closes it.
+
+    On a disk, what a call has logged survives the death of the process. In a bucket, a thread uploads it
+    within 30 seconds, and so does each save, `flush`, `close` and the end of the program. If that thread's
+    upload fails, the events are kept and tried again, and the next call that logs one raises the error.
 
     Args:
-        directory: A folder on a disk, which is created. It may be the run's own folder.
+        directory: A path, which is created, or a URL. It may be the run's own.
+        storage_options: Credentials and settings for a URL.
 
     Raises:
-        UnsupportedError: If `directory` is the URL of an object store.
+        OSError: If the folder cannot be made, or the bucket cannot be listed.
 
     Example:
         >>> with tk.RunLog("run") as log, tk.CheckpointManager("run", listeners=[log]) as manager:
@@ -36,8 +40,13 @@ class RunLog:
         ...     manager.save(100, {"w": np.zeros(2)})
     """
 
-    def __init__(self, directory: PathLike) -> None:
-        self._folder = locate(_on_disk(directory))
+    def __init__(self, directory: PathLike, *, storage_options: StorageOptions = None) -> None:
+        self._folder = locate(directory, storage_options)
+        url = as_url(self._folder.path)
+        self._storage_options = url.options if url else storage_options
+        if url:
+            with suppress(FileNotFoundError):
+                self._folder.names()  # A wrong bucket or key is reported now, and not by the first summary.
         self._folder.make()
         self._lock = threading.Lock()
         self._stream: EventStream | None = None
@@ -48,6 +57,11 @@ class RunLog:
 
     def __exit__(self, *failure: object) -> None:
         self.close()
+
+    @property
+    def directory(self) -> Path | str:
+        """The log's folder. In a bucket it is a URL that remembers its `storage_options`."""
+        return self._folder.address
 
     def add_summary(self, values: Mapping[str, Any], step: int) -> None:
         """Logs values for TensorBoard. If one is refused, none is logged.
@@ -130,7 +144,7 @@ class RunLog:
         precision: int | None = None,
         pickle: bool = False,
         path: PathLike | None = None,
-    ) -> Path:
+    ) -> Path | str:
         """Writes evaluation results to `eval/{data_type}-{step:06}.json`, atomically and durably.
 
         Args:
@@ -140,13 +154,13 @@ class RunLog:
             step: The training step that was evaluated.
             precision: How many significant digits to round floats to. By default they are exact.
             pickle: Writes a gzipped pickle of the values as they are, with the suffix `.pklz`.
-            path: Another file to write instead.
+            path: Another path or URL to write instead.
 
         Returns:
-            The path of the file.
+            The path of the file. In a bucket, that is a URL.
 
         Raises:
-            UnsupportedError: If a value cannot be written, or `path` is a folder or in an object store.
+            UnsupportedError: If a value cannot be written, or `path` is a folder.
             ValueError: If `data_type` is empty or has a path separator.
 
         Example:
@@ -157,25 +171,27 @@ class RunLog:
         """
         from tensorkeep.run.log.dumps import as_json, as_pickle
 
-        usual = Path(self._folder.path, "eval", _file_name(data_type, step, "pklz" if pickle else "json"))
+        usual = self._folder.child("eval").child(_file_name(data_type, step, "pklz" if pickle else "json"))
         precision = None if precision is None else whole_number("precision", precision, least=1)
         data = as_pickle(values) if pickle else as_json(values, "values", precision)
-        return _commit(data, usual if path is None else path)
+        return _commit(data, usual.path if path is None else self._with_options(path))
 
-    def dump_answer(self, answers: Any, data_type: str, step: int, *, path: PathLike | None = None) -> Path:
+    def dump_answer(
+        self, answers: Any, data_type: str, step: int, *, path: PathLike | None = None
+    ) -> Path | str:
         """Writes a model's answers to `answer/{data_type}-{step:06}.json`, atomically and durably.
 
         Args:
             answers: Whatever `dump_eval` can write as JSON. Floats are exact.
             data_type: A name for the data, such as "test".
             step: The training step that gave the answers.
-            path: Another file to write instead.
+            path: Another path or URL to write instead.
 
         Returns:
-            The path of the file.
+            The path of the file. In a bucket, that is a URL.
 
         Raises:
-            UnsupportedError: If a value cannot be written, or `path` is a folder or in an object store.
+            UnsupportedError: If a value cannot be written, or `path` is a folder.
             ValueError: If `data_type` is empty or has a path separator.
 
         Example:
@@ -186,8 +202,8 @@ class RunLog:
         """
         from tensorkeep.run.log.dumps import as_json
 
-        usual = Path(self._folder.path, "answer", _file_name(data_type, step, "json"))
-        return _commit(as_json(answers, "answers"), usual if path is None else path)
+        usual = self._folder.child("answer").child(_file_name(data_type, step, "json"))
+        return _commit(as_json(answers, "answers"), usual.path if path is None else self._with_options(path))
 
     def after_restore(self, step: int) -> None:
         """Tells the log that the run has resumed. A manager calls this on its listeners in `resume`.
@@ -210,8 +226,26 @@ class RunLog:
         with self._events() as events:
             events.resume(step)
 
+    def flush(self) -> None:
+        """Returns when all that has been logged is durable, on the disk or in the bucket.
+
+        Raises:
+            OSError: If it cannot be stored. In a bucket the events are kept, for another try.
+
+        Example:
+            >>> with tk.RunLog("run") as log:
+            ...     log.add_summary({"loss": 0.31}, step=100)
+            ...     log.flush()
+        """
+        if self._stream:  # It takes no lock, so that other threads can log meanwhile.
+            self._stream.flush()
+
     def close(self) -> None:
-        """Syncs the events to the disk, and refuses any further ones. Closing again does nothing."""
+        """Makes the events durable, and refuses any further ones. It may be called again.
+
+        Raises:
+            OSError: If they cannot be stored. In a bucket, closing again makes another try.
+        """
         with self._lock:
             self._closed = True
             if self._stream:
@@ -228,6 +262,15 @@ class RunLog:
             events.add_save(points, step)
             if self._closed:
                 events.close()
+        if self._folder.is_remote:  # Else a kill would leave a gap in the curves, before the resumed step.
+            self.flush()
+
+    def _with_options(self, path: PathLike) -> PathLike:
+        """Gives the log's options to a URL that has none, unless they are for another kind of store."""
+        url, own = as_url(path), as_url(self._folder.path)
+        if url is None or url.options or (own and own.scheme != url.scheme):
+            return path
+        return with_options(path, self._storage_options)
 
     @contextmanager
     def _events(self, *, even_if_closed: bool = False) -> Iterator[EventStream]:
@@ -241,16 +284,6 @@ class RunLog:
             yield self._stream
 
 
-def _on_disk(path: PathLike) -> PathLike:
-    """Returns the path, or raises `UnsupportedError` if it is in an object store."""
-    if url := as_url(path):
-        raise UnsupportedError(
-            f"A RunLog cannot write to {url}: it appends to its files, and an object store cannot. Give it a "
-            "folder on a disk; its manager may still save to the bucket."
-        )
-    return path
-
-
 def _file_name(data_type: str, step: int, extension: str) -> str:
     if not isinstance(data_type, str):
         raise TypeError(f"data_type must be a str such as 'dev', not {data_type!r}.")
@@ -262,14 +295,18 @@ def _file_name(data_type: str, step: int, extension: str) -> str:
     return f"{data_type}-{whole_number('step', step, least=0):06}.{extension}"
 
 
-def _commit(data: bytes, path: PathLike) -> Path:
+def _commit(data: bytes, path: PathLike) -> Path | str:
     """Writes a file atomically and durably, and returns its path."""
     from tensorkeep.formats.common.export import Export
+    from tensorkeep.run.log.uploads import put
 
-    folder, name = locate_parent(_on_disk(path))
-    target = Path(folder.path, name)
-    if target.is_dir():
+    folder, name = locate_parent(path)
+    target = folder.child(name)
+    if target.exists():
         raise UnsupportedError(f"Cannot write {target}: it is a folder. Give the path of a file.")
-    with Export(folder, name.__eq__) as export:
-        export.commit_bytes(data, name)
-    return target
+    if folder.is_remote:
+        put(folder, name, data)
+    else:
+        with Export(folder, name.__eq__) as export:
+            export.commit_bytes(data, name)
+    return target.address

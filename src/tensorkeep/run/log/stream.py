@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorkeep.run.log import purges
-from tensorkeep.run.log.event_file import EventFile, event_file_names
+from tensorkeep.run.log.event_file import event_file_names, records_of
 from tensorkeep.run.log.history import History
 from tensorkeep.run.log.messages import Event
+from tensorkeep.run.log.uploads import BucketWriter
+from tensorkeep.run.log.writer import DiskWriter, EventWriter
 from tensorkeep.storage import Folder
 
 
@@ -17,7 +19,7 @@ class EventStream:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._file: EventFile | None = None
+        self._writer: EventWriter = BucketWriter(folder) if folder.is_remote else DiskWriter(folder)
         self._history: History | None = None
         self._resumed_step: int | None = None
         self._saved_step: int | None = None
@@ -29,6 +31,7 @@ class EventStream:
         self.close()
         self._resumed_step, self._saved_step, self._history = step, None, None
         self._logged = set()
+        self._writer.gives_way = False
         self._owes_purge = bool(event_file_names(self._folder))
 
     def _purge_after_resume(self) -> None:
@@ -38,8 +41,7 @@ class EventStream:
         """
         if self._owes_purge and self._resumed_step is not None:
             self.close()
-            self._file = EventFile(self._folder, resumed=True)
-            self._append(purges.of_every_tag(self._resumed_step + 1))
+            self._writer.append(records_of(purges.of_every_tag(self._resumed_step + 1)), resumed=True)
             self._owes_purge = False
 
     def add_summaries(self, summaries: Sequence[Sequence[Any]], step: int) -> None:
@@ -64,10 +66,12 @@ class EventStream:
     def add_graph(self, graph: bytes) -> None:
         self._append([Event(graph=graph)])
 
+    def flush(self) -> None:
+        """Makes the events so far durable. Unlike the other methods, any thread may call it at any time."""
+        self._writer.flush()
+
     def close(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            file.close()
+        self._writer.close()
 
     def _purge_for(self, new_tags: set[bytes], step: int) -> list[Any]:
         """Returns the events that purge what is superseded when these tags first appear, at `step`."""
@@ -81,15 +85,4 @@ class EventStream:
         return purges.of_tags(stale, step) if stale else []
 
     def _append(self, events: Sequence[Any]) -> None:
-        # Files are read one after another, so a trainer's resume would purge even what an evaluator adds to
-        # an older file afterwards. So the evaluator moves to a new file. A trainer that has been superseded
-        # stays in its old one, to be purged.
-        if self._file and self._resumed_step is None and self._file.precedes_a_resume():
-            self.close()
-        self._file = self._file or EventFile(self._folder)
-        try:
-            self._file.append(events)
-        except BaseException:
-            self._file.abandon()  # Nothing that is written after half a record can be read.
-            self._file = None
-            raise
+        self._writer.append(records_of(events))
