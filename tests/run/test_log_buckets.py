@@ -29,19 +29,19 @@ from tests.run.test_log import (
 )
 
 
+def copy_of(place, folder):
+    """Copies a prefix to a folder, behind tensorkeep's back."""
+    store, keys = place.store(), place.keys()
+    for key in keys:
+        (folder / key).parent.mkdir(parents=True, exist_ok=True)
+        (folder / key).write_bytes(store.get(key).bytes())
+    return folder
+
+
 @pytest.fixture
 def download(s3, tmp_path):
-    """Copies the prefix to a new folder, behind tensorkeep's back."""
     numbers = itertools.count()
-
-    def copy():
-        folder, store = tmp_path / f"copy-{next(numbers)}", s3.store()
-        for key in s3.keys():
-            (folder / key).parent.mkdir(parents=True, exist_ok=True)
-            (folder / key).write_bytes(store.get(key).bytes())
-        return folder
-
-    return copy
+    return lambda: copy_of(s3, tmp_path / f"copy-{next(numbers)}")
 
 
 @pytest.fixture(autouse=True)
@@ -74,14 +74,17 @@ def refusing_uploads(request):
     return "403" if request.method == "PUT" else None
 
 
-def test_every_kind_of_value_is_shown_as_from_a_disk(s3, tmp_path, download):
+@pytest.mark.processes
+@pytest.mark.parametrize("server", ["moto", "seaweedfs", "azurite"])
+def test_every_kind_of_value_is_shown_as_from_a_disk(object_stores, use_bucket, server, tmp_path):
+    bucket = use_bucket(object_stores(server).fresh())
     pixels = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
-    for place in s3.url, tmp_path / "disk":
+    for place in bucket.url, tmp_path / "disk":
         with tk.RunLog(place) as log:
             log.add_graph(torch.nn.Linear(4, 2), torch.zeros(1, 4))
             for step in range(3):
                 log.add_summary({"loss": step, "note": "é", "weights": [1, step], "image": pixels}, step)
-    found = shown(download())
+    found = shown(copy_of(bucket, tmp_path / "copy"))
     assert found == shown(tmp_path / "disk")
     assert found["graph"].node
     assert [len(found[tag]) for tag in ("loss", "note", "weights", "image")] == [3] * 4
@@ -113,8 +116,8 @@ def test_restarts_purge_the_same_points_as_on_a_disk(s3, tmp_path, download, mon
     monkeypatch.setattr(uploads, "UPLOADS_PER_PART", 2)
     play(s3.url, seed)
     play(tmp_path / "disk", seed)
-    assert any(".part-" in key for key in s3.keys())
-    assert shown(download()) == shown(tmp_path / "disk")
+    assert shown(copy := download()) == shown(tmp_path / "disk")
+    assert any(copy.glob("*.part-*"))
 
 
 def test_the_parts_of_a_file_count_as_one_earlier_log(s3, download, monkeypatch):
@@ -142,28 +145,27 @@ def test_an_evaluator_outlives_a_resume_between_two_uploads(s3, download, monkey
     assert curve(download(), "accuracy") == [(2, 0), *stale, (4, 1)]
 
 
-def test_a_run_and_its_log_share_a_prefix_and_their_options(s3, download, monkeypatch, tmp_path, capsys):
-    with monkeypatch.context() as patch:
-        patch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")  # Only the options lead to the server.
-        for life, (back_to, last) in enumerate([(None, 5), (None, 7), (2, 4)]):
-            with (
-                tk.RunLog(s3.url, storage_options=s3.options) as log,
-                tk.CheckpointManager(log.directory, every_steps=2, listeners=[log]) as manager,
-            ):
-                state = {"w": np.zeros(2)}
-                log.dump_eval({}, "dev", life, path=f"{s3.url}/early.json")
-                for step in range(manager.resume(state, step=back_to) + 1, last + 1):
-                    log.add_summary({"loss": life}, step)
-                    manager.maybe_save(step, {"w": np.full(2, float(step))})
-                manager.wait()
-                # A save has uploaded all that led to it.
-                assert steps(download(), "loss")[: last // 2 * 2] == list(range(1, last // 2 * 2 + 1))
+def test_a_run_and_its_log_share_a_prefix_and_their_options(s3, proxy, download, tmp_path, capsys):
+    for life, (back_to, last) in enumerate([(None, 5), (None, 7), (2, 4)]):
+        with (
+            tk.RunLog(s3.url, storage_options=s3.options) as log,
+            tk.CheckpointManager(log.directory, every_steps=2, listeners=[log]) as manager,
+        ):
+            state = {"w": np.zeros(2)}
+            log.dump_eval({}, "dev", life, path=f"{s3.url}/early.json")
+            for step in range(manager.resume(state, step=back_to) + 1, last + 1):
+                log.add_summary({"loss": life}, step)
+                manager.maybe_save(step, {"w": np.full(2, float(step))})
+            manager.wait()
+            # A save has uploaded all that led to it.
+            assert steps(download(), "loss")[: last // 2 * 2] == list(range(1, last // 2 * 2 + 1))
+    assert not proxy.requests  # The environment leads there, and the options do not.
     assert curve(copy := download(), "loss") == [(1, 0), (2, 0), (3, 2), (4, 2)]
     assert steps(copy, "checkpoint/size_bytes") == manager.steps == [2, 4]
 
     assert main(["ls", s3.url]) == 0
-    with pytest.warns(UserWarning, match="early.json"):
-        assert main(["copy", s3.url, str(tmp_path / "copied")]) == 0
+    assert main(["copy", s3.url, str(tmp_path / "copied")]) == 0
+    assert "Only checkpoints are copied" in capsys.readouterr().err
     assert tk.CheckpointManager(tmp_path / "copied").steps == [2, 4]
     assert main(["prune", s3.url, "--keep-last", "1", "--yes"]) == 0
     assert manager.steps == [4]
@@ -214,14 +216,13 @@ def test_an_idle_log_uploads_by_itself(s3, download, monkeypatch):
 
 def test_the_bytes_sent_grow_in_proportion(s3, proxy, download, monkeypatch):
     monkeypatch.setattr(uploads, "UPLOADS_PER_PART", 4)
-    sent = []
     with tk.RunLog(s3.url) as log:
         log.after_restore(0)
         for step in range(1, 41):
             log.add_summary({"loss": 1}, step)
             log.flush()
             log.flush()
-            sent = [int(each.headers["content-length"]) for each in proxy.requests if each.method == "PUT"]
+    sent = [int(each.headers["content-length"]) for each in proxy.requests if each.method == "PUT"]
     assert sent == sent[:4] * 10
     assert len(s3.keys()) == 10
     assert steps(download(), "loss") == list(range(1, 41))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from contextlib import closing
+from contextlib import closing, suppress
 
 from tensorkeep.run.log.event_file import next_name, opening_record, time_of_resume_after
 from tensorkeep.storage import FileWriter, Folder
@@ -39,27 +39,25 @@ class DiskWriter(EventWriter):
         self._folder = folder
         self._file: FileWriter | None = None
         self._name = ""
-        self._unsynced: list[str] = []
 
     def append(self, records: bytes, *, resumed: bool = False) -> None:
         if self._file and self.gives_way and time_of_resume_after(self._folder, self._name) is not None:
             self.close()
         if not self._file:
-            self._name = next_name(self._folder, resumed=resumed)
-            self._file = self._folder.create(self._name, 0)
-            self._unsynced.append(self._name)
+            name = next_name(self._folder, resumed=resumed)
+            self._file, self._name = self._folder.create(name, 0), name
             records = opening_record() + records
         try:
             self._file.write([memoryview(records)])
         except BaseException:
-            file, self._file = self._file, None
-            file.close()  # Nothing that is written after half a record can be read.
+            with suppress(OSError):
+                self.close()  # Nothing that is written after half a record can be read.
             raise
 
     def flush(self) -> None:
-        # The writer's own sync would end the file.
-        for name in self._unsynced.copy():
-            with closing(self._folder.open(name)) as file:
+        if self._name:
+            # The open file's own sync would end it.
+            with closing(self._folder.open(self._name)) as file:
                 file.flush()
             self._folder.sync()
 
@@ -69,4 +67,3 @@ class DiskWriter(EventWriter):
             with closing(file):
                 file.finish()
             self._folder.sync()
-            self._unsynced.remove(self._name)
