@@ -297,16 +297,11 @@ def _file_name(data_type: str, step: int, extension: str) -> str:
 
 def _commit(data: bytes, path: PathLike) -> Path | str:
     """Writes a file atomically and durably, and returns its path."""
-    from tensorkeep.formats.common.export import Export
-    from tensorkeep.run.log.uploads import put
+    from tensorkeep.run.log.writer import write_whole
 
     folder, name = locate_parent(path)
     target = folder.child(name)
     if target.exists():
         raise UnsupportedError(f"Cannot write {target}: it is a folder. Give the path of a file.")
-    if folder.is_remote:
-        put(folder, name, data)
-    else:
-        with Export(folder, name.__eq__) as export:
-            export.commit_bytes(data, name)
+    write_whole(folder, name, data)
     return target.address

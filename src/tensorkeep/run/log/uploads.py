@@ -13,11 +13,10 @@ import os
 import threading
 import time
 from collections import deque
-from contextlib import closing
 from typing import NamedTuple
 
 from tensorkeep.run.log.event_file import next_name, opening_record, part_name, time_of_resume_after
-from tensorkeep.run.log.writer import EventWriter
+from tensorkeep.run.log.writer import EventWriter, write_whole
 from tensorkeep.storage import Folder, forks
 
 logger = logging.getLogger("tensorkeep")
@@ -62,7 +61,7 @@ class _Parts:
         # A request that has failed or timed out may still land, and must not replace a longer part then.
         # So such a part is not added to.
         uploads, self._uploads, started = self._uploads + 1, UPLOADS_PER_PART, time.monotonic()
-        put(self._folder, part_name(self.name, self._number), bytes(self._data))
+        write_whole(self._folder, part_name(self.name, self._number), bytes(self._data))
         if uploads >= UPLOADS_PER_PART or self.is_full or time.monotonic() - started > _SLOW_SECONDS:
             self._number, self._data, uploads = self._number + 1, bytearray(), 0
         self._uploads, self._is_sent = uploads, True
@@ -194,16 +193,3 @@ class BucketWriter(EventWriter):
             if time.monotonic() >= due or not threading.main_thread().is_alive():
                 return True
             time.sleep(_POLL_SECONDS)
-
-
-def put(folder: Folder, name: str, data: bytes) -> None:
-    """Writes an object in one step, over any of that name. It needs no right to delete."""
-
-    def write() -> None:
-        file = folder.create_in_place(name, len(data))
-        assert file
-        with closing(file):
-            file.lend([memoryview(data)])
-            file.finish()
-
-    folder.persistently(write)

@@ -1,12 +1,24 @@
-"""Puts a log's records into event files: the interface, and how that is done on a disk."""
+"""Stores a log's bytes: whole files anywhere, and event files on a disk. `uploads` has those in a bucket."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from contextlib import closing, suppress
 
+from tensorkeep.formats.common.export import single_file
+from tensorkeep.formats.common.location import Location
 from tensorkeep.run.log.event_file import next_name, opening_record, time_of_resume_after
 from tensorkeep.storage import FileWriter, Folder
+
+
+def write_whole(folder: Folder, name: str, data: bytes) -> None:
+    """Writes a file atomically and durably, over any of that name."""
+
+    def write() -> None:
+        with single_file(Location(folder, name), len(data)) as output:
+            output.write(data)
+
+    folder.persistently(write)
 
 
 class EventWriter(ABC):
