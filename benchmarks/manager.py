@@ -129,6 +129,7 @@ def main() -> None:
             measure_follower(root)
         else:
             measure_idle(root)
+            measure_replay(root)
             measure_long_run(root, "no rule", lambda length: {})
             others = {"keep_best": tk.Best("loss"), "keep_every_steps": 10_000, "keep_every_hours": 2}
             measure_long_run(root, "all four rules", lambda length: {"keep_last": length, **others})

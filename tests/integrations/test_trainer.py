@@ -190,7 +190,7 @@ def test_other_batch_size_goes_on_with_the_samples_that_are_left(tmp_path, size,
 
 def test_other_batch_size_still_reaches_max_steps(tmp_path):
     crashed(tmp_path, 4, max_steps=10)
-    with pytest.warns(UserWarning, match="now has 2 on 1"):
+    with pytest.warns(UserWarning, match="are now 2 on 1"):
         assert (
             trained(tmp_path, resume=True, max_steps=10, per_device_train_batch_size=2).state.global_step
             == 10
@@ -366,7 +366,7 @@ def test_files_that_are_put_there_before_the_save_stay(tmp_path):
 
 
 class WithAverage(Stock):
-    """Extends the hooks as subclasses do: it keeps state of its own, and saves other weights than it trains."""
+    """Keeps state of its own through the hooks, and saves other weights than it trains."""
 
     count = 0
 
@@ -402,7 +402,8 @@ def test_subclass_keeps_its_own_hooks(tmp_path, bases):
     resumed = trained(tmp_path / "a", cls, resume=True)
     assert_same_run(resumed, trained(tmp_path / "b", WithAverage))
     assert resumed.count == 10
-    assert {"done", "tensorkeep.json"} <= set(os.listdir(last := tmp_path / "a/checkpoint-10"))
+    last = tmp_path / "a/checkpoint-10"
+    assert {"done", "tensorkeep.json"} <= set(os.listdir(last))
     saved = type(resumed.model).from_pretrained(last).transformer.wpe.weight
     assert torch.equal(saved, -resumed.model.transformer.wpe.weight)
 

@@ -122,7 +122,7 @@ def test_one_rank_goes_on_from_two(results, folder, kind):
         first + second for first, second in zip(*(each[kind]["rows"] for each in results), strict=True)
     ]
     assert alone["rows"] == together[3:]
-    assert any("on 2 ranks, and now has 4 on 1" in line for line in alone["warned"])
+    assert any("on 2 ranks, and are now 4 on 1" in line for line in alone["warned"])
     if kind in ("FSDP2", "from_pretrained"):  # These have no dropout, so only the order of the sums differs.
         torch.testing.assert_close(alone["weights"], results[0][kind]["weights"], rtol=1e-3, atol=1e-4)
 

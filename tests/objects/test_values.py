@@ -216,7 +216,7 @@ def test_immutable_values_are_never_tied(path):
     ids=lambda value: type(value).__name__,
 )
 def test_what_cannot_be_stored_is_refused_by_key_before_any_file(path, value):
-    with pytest.raises(tk.UnsupportedError, match="'outer/1/bad(/a)?'"):
+    with pytest.raises(tk.UnsupportedError, match=r"'outer/1/bad(/a)?'"):
         tk.save(path, {"outer": [np.ones(1), {"bad": value}]})
     assert not path.exists()
 

@@ -214,6 +214,16 @@ def log(root):
         run_log.add_summary({"the last tag": 1.0}, 1)
 
 
+def log_and_flush(root):
+    run_log = tk.RunLog(place(root))
+    try:
+        run_log.add_summary({"the last tag": 1.0}, 1)
+        run_log.flush()
+    finally:  # As a kill would, this closes the file without a sync.
+        if run_log._stream and (file := run_log._stream._writer._file):
+            file.close()
+
+
 def logged(root):
     return int(any(b"the last tag" in each.read_bytes() for each in place(root).glob("**/events*")))
 
@@ -309,6 +319,7 @@ ORDEALS = {
         trainer_version,
     ),
     "run log": Ordeal([log], logged),
+    "flushed run log": Ordeal([log_and_flush], logged),
     "safetensors": saves({}, {}, format="safetensors"),
     "torch": saves({}, {}, format="torch"),
     "npz": saves({}, {}, format="npz"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from typing import Any
 
 from tensorkeep import api, presets
 from tensorkeep.catalog.opening import steps_of, trainer_run
@@ -35,14 +36,13 @@ def convert(options: Namespace) -> None:
         _write(source, [original], options)
 
 
-def _step_of(options: Namespace) -> int | str | None:
+def _step_of(options: Namespace) -> Any:
     """Returns the step to open. `--select` means a Trainer's latest, even if final weights lie beside it."""
     if options.step is None and any(name == "select" for name, _ in options.views):
         run = trainer_run(Location(*locate_parent(options.src)))
         if run and checkpoint.recognises(run.choose(None)):
             return max(run.steps)
-    step: int | str | None = options.step
-    return step
+    return options.step
 
 
 def average(options: Namespace) -> None:

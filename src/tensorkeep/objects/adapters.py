@@ -84,7 +84,7 @@ class BuiltIn(Adapter):
 def _describe_other(obj: Any, key: str, walk: Walk) -> Place:
     """Makes the place of settings or of a plain value. Raises `CannotStore` for anything else."""
     cls = type(obj)
-    describe = libraries.describe_config if libraries.is_config(obj) else None
+    describe: Describe | None = libraries.describe_config if libraries.is_config(obj) else None
     if records.declared_fields(cls) is not None:
         describe = containers.describe_dataclass
     # Beside an object's tensors, such things are part of how the program builds it, as its functions are.

@@ -79,7 +79,7 @@ class ValuePlace(Value, Place):
         return self._in_own_class(builder.build(stored))
 
     def _in_own_class(self, value: Any) -> Any:
-        """Gives a restored value the live one's class, if that is a subclass such as `torch.__version__`'s."""
+        """Gives a restored value the live one's class, if that is a subclass of its own."""
         cls = type(self.target)
         if cls is type(self.value) or type(value) is not type(self.value) or plain_base(self.target) is None:
             return value

@@ -77,7 +77,7 @@ class _Copier:
             for each in items
         ]
 
-    def _way(self, cls: type) -> Callable[[Any, int], Any]:
+    def _way(self, cls: Any) -> Callable[[Any, int], Any]:
         way: Callable[[Any, int], Any]
         if registry.recipe_for(cls):
             raise _NotData

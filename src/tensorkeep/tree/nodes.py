@@ -121,7 +121,7 @@ def _are_plain(names: Collection[Any]) -> bool:
 def _add_plain_keys(
     branch: Branch, start: str, keys: dict[Any, str], entered: set[Branch], levels: int
 ) -> bool:
-    """A shortcut for `Tree.keys`, thrice as fast. It gives up on deep trees, and where keys could collide."""
+    """A shortcut for `Tree.keys`. It gives up on deep trees, and where keys could collide."""
     if not levels or not _are_plain(branch.children):
         return False
     for name, child in branch.children.items():
@@ -164,7 +164,7 @@ class Tree:
     """A root node with lookup by key. `aliases` are further spellings of keys, which are not listed."""
 
     spared: Collection[str] = ()
-    """Keys of a state that are to keep their live values: a frozen base's, or those that only other ranks have."""
+    """Keys of a state that keep their live values: a frozen base's, or those that only other ranks have."""
 
     weights: str | None = None
     """The child that a lone model is restored from, in a checkpoint that is also a folder of its weights."""

@@ -11,7 +11,7 @@ def require_step(run: object, step: float, steps: Collection[float]) -> None:
         raise NotFoundError(f"The run {run} has no checkpoint of step {step!r}. {describe_steps(steps)}.")
 
 
-def require_no_step(checkpoint: object, step: float | None) -> None:
+def require_no_step(checkpoint: object, step: float | str | None) -> None:
     """Raises `NotFoundError` if a step is asked of a path that is a single checkpoint."""
     if step is not None:
         raise NotFoundError(f"{checkpoint} is one checkpoint, not a run, so it has no step {step!r}.")

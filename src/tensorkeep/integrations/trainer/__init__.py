@@ -49,7 +49,9 @@ class TrainerMixin:
         A subclass that extends a method of the Trainer then extends ours, wherever it stands among the bases.
         """
         super().__init_subclass__(**options)
-        from tensorkeep.integrations.trainer.private import Trainer, TrainerOverrides
+        from transformers import Trainer
+
+        from tensorkeep.integrations.trainer.private import TrainerOverrides
 
         if issubclass(cls, Trainer) and not issubclass(cls, TrainerOverrides):
             bases = [base for base in cls.__bases__ if base is not Trainer]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ from tensorkeep.run.loading.options import length_of
 from tensorkeep.storage import locate
 
 # The callbacks of transformers whose `on_save` reads the checkpoint only if they are told to upload it.
-_UPLOADS = {
+_UPLOADS: dict[str, Callable[[Any], object]] = {
     "WandbCallback": lambda callback: callback._log_model == "checkpoint",
     "MLflowCallback": lambda callback: callback._log_artifacts,
     "ClearMLCallback": lambda callback: callback._log_model,

@@ -103,10 +103,12 @@ class Progress:
             done = position.batches * sizes.samples
             self._go_to(position.epoch, done // self.sizes.samples, step)
             again = done - self.position.batches * self.sizes.samples if self.position.batches else 0
+            before, now = (
+                f"{each.samples * each.accumulation} on {each.ranks}" for each in (sizes, self.sizes)
+            )
             warn(
-                f"A step had {sizes.samples * sizes.accumulation} samples on {sizes.ranks} ranks, and now has "
-                f"{self.sizes.samples * self.sizes.accumulation} on {self.sizes.ranks}. Epoch {position.epoch} "
-                f"goes on after its first {done} samples{f', of which {again} come again' if again else ''}."
+                f"The samples of a step were {before} ranks, and are now {now}. Epoch {position.epoch} goes on "
+                f"after its first {done} samples{f', of which {again} come again' if again else ''}."
             )
 
     def go_to_stock(self, state: dict[str, Any]) -> None:

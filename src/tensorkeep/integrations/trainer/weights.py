@@ -81,9 +81,9 @@ class Base:
         if other:
             raise MismatchError(
                 f"The adapter in {path} was trained on another base model, so nothing was changed: "
-                f"{first_few(other, 4)} had other values or another dtype. Load the same base in the same way, "
-                "and call set_seed() first if any part of it is new. To put the adapter on this base all the "
-                "same, use PeftModel.from_pretrained and start a new run."
+                f"{first_few(other, 4)} had other values or another dtype. Load the same base in the same "
+                "way, and call set_seed() first if any part of it is new. To put the adapter on this base "
+                "all the same, use PeftModel.from_pretrained and start a new run."
             )
 
 
