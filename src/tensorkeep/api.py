@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep.catalog import checking
-from tensorkeep.catalog.opening import open_stored
+from tensorkeep.catalog.opening import open_stored, path_of_step
+from tensorkeep.catalog.writing import format_named
 from tensorkeep.contract.places import Choice
 from tensorkeep.distributed import Call
 from tensorkeep.errors import UnsupportedError, first_few
@@ -48,7 +49,7 @@ def save(
     background: bool = False,
     distributed: Any = False,
     timeout: float | None = None,
-    max_shard_bytes: int | None = None,
+    max_shard_bytes: int | str | None = None,
     files_from: PathLike | None = None,
     object_graph: bool | None = None,
     state_file: bool | None = None,
@@ -74,7 +75,8 @@ def save(
         distributed: `True` or a torch process group makes the call collective. Every rank must make it, and
             an error on one is raised on all.
         timeout: The seconds that a rank waits for another, by default 1,800.
-        max_shard_bytes: For "huggingface" and "tensorflow", the size at which a new file is begun.
+        max_shard_bytes: For "huggingface" and "tensorflow", the size at which a new file is begun, in
+            bytes or like "5GB".
         files_from: For "huggingface", a model's folder whose tokenizer and other small files are added.
         object_graph: For "tensorflow", chooses an object-based checkpoint or a name-based one.
         state_file: For "tensorflow", also writes the file that `tf.train.latest_checkpoint` reads.
@@ -101,7 +103,7 @@ def save(
     is_written_alone = isinstance(state, Source)
     with call.guarded():
         path = _settled(path, storage_options)
-        if format == "tensorflow":  # All prefixes in a folder have one state file.
+        if format and format_named(format) == "tensorflow":  # All prefixes in a folder have one state file.
             in_flight.wait_for(os.path.dirname(locate(path).path))
         in_flight.raise_unclaimed()
         inherited = metadata is None and isinstance(state, Source)
@@ -138,6 +140,7 @@ def restore(
     source: PathLike | Source,
     state: Any,
     *,
+    step: int | str | None = None,
     strict: bool = True,
     skip: str | re.Pattern[str] | None = None,
     settings: Choice = None,
@@ -154,6 +157,7 @@ def restore(
     Args:
         source: A checkpoint of any format: its path or URL, or a `Source`. A run gives its latest step.
         state: What to fill. A key is the path to a value, such as "model/layers/0/weight".
+        step: In a run, a step's number, or "best". By default it is the latest.
         strict: If false, missing and unused keys are no error. The unused values stay pending, for children
             that a `Trackable` gets later and for `Status.run_restore_ops`.
         skip: A regular expression, such as "^model/head/". Keys in which it is found keep their live values.
@@ -183,7 +187,7 @@ def restore(
         >>> state["w"].tolist(), state["step"]
         ([1.0, 1.0], 7)
     """
-    checkpoint, settings = path_or_stored(source, storage_options), checked_choice(settings)
+    checkpoint, settings = path_or_stored(source, storage_options, step), checked_choice(settings)
     call = _call_if("restore()", distributed, timeout)
     with wanted(progress):
         if strict:
@@ -196,6 +200,7 @@ def load(
     source: PathLike | Source,
     like: Any = None,
     *,
+    step: int | str | None = None,
     framework: str = "numpy",
     settings: Choice = None,
     distributed: Any = False,
@@ -210,6 +215,7 @@ def load(
         like: A template, whose structure, classes and devices the result gets. It is left unchanged, and may
             be abstract or on the meta device. Without it, the result is the tree as it was saved, with
             modules, dataclasses and other objects as plain data.
+        step: In a run, a step's number, or "best". By default it is the latest.
         framework: Without `like`, the kind of the tensors: "numpy", "torch", "jax" or "tensorflow". They are
             in host memory.
         settings: With `like`, which side wins where a setting differs, as for `restore`.
@@ -237,7 +243,7 @@ def load(
     """
     if framework not in _FRAMEWORKS:
         raise UnsupportedError(f"framework={framework!r} is not supported. Use {first_few(_FRAMEWORKS)}.")
-    checkpoint, settings = path_or_stored(source, storage_options), checked_choice(settings)
+    checkpoint, settings = path_or_stored(source, storage_options, step), checked_choice(settings)
     policy = AsData(framework) if like is None else IntoCopy(like, None, settings)
     with wanted(progress):
         return run_restore(checkpoint, policy, _call_if("load()", distributed, timeout))
@@ -248,6 +254,7 @@ def warm_start(
     source: PathLike | Source,
     state: Any,
     *,
+    step: int | str | None = None,
     assignment_map: AssignmentMap | None = None,
     on_mismatch: str = "error",
     dry_run: bool = False,
@@ -264,6 +271,7 @@ def warm_start(
     Args:
         source: A checkpoint of any format: its path or URL, or a `Source`, such as a view with other keys.
         state: What to fill.
+        step: In a run, a step's number, or "best". By default it is the latest.
         assignment_map: A dict or pairs that map stored keys, or prefixes that end in "/", to those of the
             state. If it is given, only what it maps is loaded.
         on_mismatch: What to do with a tensor of another shape: "error", "skip", or "overlap", which copies
@@ -294,7 +302,7 @@ def warm_start(
     """
     from tensorkeep.restoring.warm.start import WarmStart  # Most programs never need it.
 
-    checkpoint = path_or_stored(source, storage_options)
+    checkpoint = path_or_stored(source, storage_options, step)
     policy = WarmStart(state, skip, assignment_map, on_mismatch, dry_run=dry_run)
     with wanted(progress):
         return run_restore(checkpoint, policy, _call_if("warm_start()", distributed, timeout))
@@ -344,9 +352,7 @@ def average(
 
 
 @without_collector
-def open(
-    path: PathLike, *, step: int | Literal["best"] | None = None, storage_options: StorageOptions = None
-) -> Source:
+def open(path: PathLike, *, step: int | str | None = None, storage_options: StorageOptions = None) -> Source:
     """Opens a checkpoint of any format, without reading its tensors or running any code from it.
 
     Args:
@@ -398,10 +404,18 @@ def verify(
             checking.verify_all(_settled(path, storage_options))
 
 
-def path_or_stored(source: PathLike | Source, options: StorageOptions) -> PathLike | StoredCheckpoint:
+def path_or_stored(
+    source: PathLike | Source, options: StorageOptions, step: int | str | None = None
+) -> PathLike | StoredCheckpoint:
     """Returns a `source` argument as the restore pipeline takes it."""
     located = with_options(source, options)
-    return stored_in(located) if isinstance(located, Source) else _settled(located, None)
+    if isinstance(located, Source):
+        if step is not None:
+            raise ValueError(
+                "step is for the path of a run, and a Source is one checkpoint. Pass it to open()."
+            )
+        return stored_in(located)
+    return path_of_step(_settled(located, None), step)
 
 
 def _settled(path: PathLike, options: StorageOptions) -> PathLike:

@@ -79,7 +79,7 @@ def _own_steps(folder: Folder) -> list[Listed]:
 def _trainer_steps(run: TrainerRun) -> list[Listed]:
     """Returns the rows of a Trainer's run, less the steps that it deletes meanwhile."""
     best, listed = None, []
-    with suppress(CorruptError):
+    with suppress(CorruptError, UnsupportedError):
         best = run.best_step()
     for step, at in run.all.items():
         path, state = at.folder.path, "abandoned" if step in run.abandoned else "complete"

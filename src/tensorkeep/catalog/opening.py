@@ -13,8 +13,9 @@ from tensorkeep.native.manifest import read_manifest
 from tensorkeep.native.reader import open_checkpoint
 from tensorkeep.steps.folder import list_run
 from tensorkeep.steps.metrics import chosen_step
-from tensorkeep.storage import Folder, PathLike, locate, locate_parent
+from tensorkeep.storage import Folder, PathLike, locate, locate_parent, with_options
 from tensorkeep.tree.stored import StoredCheckpoint
+from tensorkeep.util.spellings import step_in
 from tensorkeep.util.steps import require_no_step
 
 if TYPE_CHECKING:
@@ -55,9 +56,19 @@ def _has_our_manifest(folder: Folder) -> bool:
     return True
 
 
+def folder_meant(path: PathLike) -> PathLike:
+    """Returns the checkpoint's folder for the path of its manifest or record, and any other path as it is."""
+    if str(path).endswith((names.MANIFEST, "tensorkeep.json")):
+        at = Location(*locate_parent(path))
+        is_ours = at.name == "tensorkeep.json" or (at.name == names.MANIFEST and own_checkpoints(at.parent))
+        if is_ours and at.head is not None:
+            return at.parent.path
+    return path
+
+
 def open_stored(path: PathLike, step: int | str | None = None) -> StoredCheckpoint:
     """Opens a checkpoint of any format. For a run, it opens `step` (a number or "best") or the latest."""
-    folder = locate(path)
+    folder, step = locate(path := folder_meant(path)), step_in(step)
     while found := own_checkpoints(folder, step):
         try:
             return open_checkpoint(found[-1])
@@ -75,8 +86,20 @@ def open_stored(path: PathLike, step: int | str | None = None) -> StoredCheckpoi
         return stored
     if isinstance(step, str):
         registry.open_file(at).close()  # An unreadable path gives the more useful error.
-        raise NotFoundError(f"{folder} has no step {step!r}: only tensorkeep's own runs have metrics.")
+        raise NotFoundError(
+            f"{folder} has no step {step!r}: only the runs of tensorkeep and Trainer have metrics."
+        )
     return registry.open_file(at, step)
+
+
+def path_of_step(path: PathLike, step: int | str | None) -> PathLike:
+    """Returns the path of a run's step, or for the latest the run's own. It raises as `open_stored` would."""
+    if (step := step_in(step)) is None:
+        return path
+    if own := own_checkpoints(locate(path), step):
+        return own[0].path
+    with open_stored(path, step) as stored:
+        return with_options(stored.path, getattr(path, "options", None))
 
 
 def _open_of_trainer(at: Location, step: int | str | None) -> StoredCheckpoint | None:

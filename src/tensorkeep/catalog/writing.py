@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,18 @@ from tensorkeep.native.manifest import FORMAT, manifest_of
 from tensorkeep.steps.folder import is_step_name, list_run
 from tensorkeep.storage import PathLike, locate, locate_parent
 from tensorkeep.tree.nodes import Tree
+from tensorkeep.util.spellings import bytes_in
 
 Writer = Callable[[Tree], object]
+
+_OF_TORCH = re.compile(r".+\.pth?\.tar|.*(pytorch|adapter)_model.*\.bin|(model|weights)\.bin")
+_OTHER_NAMES = {
+    **dict.fromkeys(["pt", "pth", "pytorch"], "torch"),
+    **dict.fromkeys(["hf", "transformers", "hugging-face"], "huggingface"),
+    "tf": "tensorflow",
+    "numpy": "npz",
+    "safetensor": "safetensors",
+}
 
 
 def exporter_for(
@@ -33,8 +44,10 @@ def exporter_for(
     a warning. `ranks` is how many processes will write.
     """
     folder, at = locate(path), Location(*locate_parent(path))
-    format = _format_by_suffix(at) if format is None else format
+    format = _format_by_suffix(at) if format is None else format_named(format)
     options = {name: value for name, value in options.items() if value is not None}
+    if isinstance(size := options.get("max_shard_bytes"), str):
+        options["max_shard_bytes"] = bytes_in(size) or size
     files_from = options.pop("files_from", None)
     _check_options(format, options)
     if files_from is not None and format != "huggingface":
@@ -100,15 +113,29 @@ def _refuse_step(at: Location) -> None:
         )
 
 
+def _suffix_of(path: str) -> str:
+    """Returns a path's suffix in lower case. The other usual names of PyTorch's files count as ".pt"."""
+    name = os.path.basename(path).lower()
+    return ".pt" if _OF_TORCH.fullmatch(name) else os.path.splitext(name)[1]
+
+
 def has_format_suffix(path: str) -> bool:
     """Says whether the path's suffix names another program's format, whether or not that can be written."""
-    suffix = os.path.splitext(path)[1].lower()
+    suffix = _suffix_of(path)
     return registry.format_for_suffix(suffix) is not None or registry.is_unwritten_suffix(suffix)
+
+
+def format_named(text: str) -> str:
+    """Returns the name of a format for any of its usual spellings."""
+    name = text.strip().lower().lstrip(".") if isinstance(text, str) else text
+    return _OTHER_NAMES.get(name, name)
 
 
 def _format_by_suffix(at: Location) -> str:
     """Returns the name of the format that a path's suffix asks for, which by default is our own."""
-    suffix = os.path.splitext(at.name)[1].lower()
+    suffix = _suffix_of(at.name)
+    if _OF_TORCH.fullmatch(at.name.lower()) and names.MANIFEST in (at.names or ()):
+        return FORMAT  # It replaces a checkpoint of that name.
     if registry.is_unwritten_suffix(suffix):
         raise UnsupportedError(
             f"Cannot save to {at}: {suffix} names a format that tensorkeep does not write. "
@@ -126,4 +153,4 @@ def _check_options(format: str, options: dict[str, Any]) -> None:
             raise ValueError(f"{name} is for format={' or '.join(map(repr, takers))}, not {format!r}.")
     size = options.get("max_shard_bytes", 1)
     if type(size) is not int or size < 1:
-        raise ValueError(f"max_shard_bytes must be a number of bytes above 0, not {size!r}.")
+        raise ValueError(f"max_shard_bytes must be a number of bytes above 0, or like '5GB', not {size!r}.")

@@ -39,5 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (CheckpointError, OSError, ValueError, TypeError) as error:
         complain(str(error))
         return DAMAGED if isinstance(error, CorruptError) else WRONG_CALL
+    except MemoryError:
+        complain("There is not enough memory for this checkpoint.")
+        return WRONG_CALL
     except KeyboardInterrupt:
         return _INTERRUPTED

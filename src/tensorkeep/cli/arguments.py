@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
+from tensorkeep.catalog.writing import format_named
+from tensorkeep.cli.examples import examples_of
 from tensorkeep.formats.registry import written_formats
 from tensorkeep.native.manifest import FORMAT
+from tensorkeep.util.spellings import Step, bytes_in, count_in, did_you_mean, step_in
 
 _AMBIGUOUS_DTYPES = {"f8": "float8_e4m3fn, float8_e5m2 or float64", "float": "float32 or float64"}
 
@@ -27,7 +30,17 @@ class _Parser(argparse.ArgumentParser):
     """A parser that raises instead of exiting, so that `main` reports every error alike."""
 
     def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message}. See `{self.prog} --help`.")
+        wrong = re.search(r"invalid choice: '(.*?)' \(choose from (.*)\)", message)
+        hint = did_you_mean(wrong[1], re.findall(r"[\w-]+", wrong[2])) if wrong else ""
+        raise ValueError(f"{message}.{hint} See `{self.prog} --help`.")
+
+
+class _KeepingExamples(argparse.HelpFormatter):
+    """Wraps a help text as usual, except for its examples."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        prose, heading, examples = text.partition("examples:\n")
+        return "\n\n".join(filter(None, [super()._fill_text(prose, width, indent), heading + examples]))
 
 
 class _View(argparse.Action):
@@ -43,8 +56,9 @@ def parser() -> argparse.ArgumentParser:
         prog="tensorkeep",
         description="Looks into, compares, checks, converts and copies checkpoints of any format. "
         "A path may be an s3://, gs:// or az:// URL.",
-        epilog="The exit status is 0 for success, 1 for a difference or damage, and 2 for a wrong call or an "
-        "unreadable path.",
+        epilog="The exit status is 0 for success, 1 for a difference, damage or a bad step, and 2 for a "
+        f"wrong call or an unreadable path.{examples_of('')}",
+        formatter_class=_KeepingExamples,
     )
     commands = top.add_subparsers(required=True, metavar="COMMAND")
     for add in (
@@ -52,6 +66,9 @@ def parser() -> argparse.ArgumentParser:
         _add_show,
         _add_diff,
         _add_verify,
+        _add_health,
+        _add_report,
+        _add_rollback,
         _add_convert,
         _add_average,
         _add_copy,
@@ -66,13 +83,20 @@ def _add_command(
 ) -> argparse.ArgumentParser:
     """Adds a command with its paths, `--step` and `--json`. `run` is "module:function" in this folder."""
     command: argparse.ArgumentParser = commands.add_parser(
-        name, help=text, description=text, allow_abbrev=False
+        name,
+        help=text,
+        description=text,
+        epilog=examples_of(name),
+        formatter_class=_KeepingExamples,
+        allow_abbrev=False,
     )
     command.set_defaults(run=run)
     for path in paths:
         command.add_argument(path.lower(), metavar=path)
     if has_step:
-        command.add_argument("--step", type=_step, help="of a run: a number or `best`; by default the latest")
+        command.add_argument(
+            "--step", type=_step, help="of a run: a number, `best` or `latest`, which is the default"
+        )
     command.add_argument("--json", action="store_true", help="report as JSON")
     return command
 
@@ -102,12 +126,42 @@ def _add_verify(commands: Any) -> None:
     _add_command(commands, "verify", "runs:verify", text, "PATH")
 
 
+def _add_health(commands: Any) -> None:
+    text = "Find the first bad step of a run, the keys that went bad first, and the last good step."
+    health = _add_command(commands, "health", "health:health", text, has_step=False)
+    health.add_argument("paths", metavar="PATH", nargs="+", help="a run, or several checkpoints")
+
+
+def _add_report(commands: Any) -> None:
+    text = "Draw a run's metrics and norms on one self-contained page."
+    report = _add_command(commands, "report", "report:report", text, has_step=False)
+    report.add_argument("paths", metavar="PATH", nargs="+", help="a run, or several checkpoints")
+    report.add_argument(
+        "-o", "--output", default="report.html", metavar="FILE", help="by default report.html"
+    )
+
+
+def _add_rollback(commands: Any) -> None:
+    text = "Make the next resume go on from an earlier step. Nothing is deleted."
+    rollback = _add_command(commands, "rollback", "rollback:rollback", text, "PATH", has_step=False)
+    where = rollback.add_mutually_exclusive_group(required=True)
+    where.add_argument(
+        "--to", metavar="STEP", help="a number, also of an abandoned step, `best` or `last-good`"
+    )
+    where.add_argument("--undo", action="store_true", help="go to where the run was before the last rollback")
+    rollback.add_argument("--yes", action="store_true", help="do it; otherwise it only says what it would do")
+
+
 def _add_convert(commands: Any) -> None:
     text = "Write a checkpoint in another format or form."
     convert = _add_command(commands, "convert", "convert:convert", text, "SRC", "DST")
     _add_output(convert)
-    convert.set_defaults(views=[])
-    views = convert.add_argument_group("views, which are applied in the order given")
+    _add_views(convert)
+
+
+def _add_views(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(views=[])
+    views = command.add_argument_group("views, which are applied in the order given")
     view = partial(views.add_argument, action=_View)
     view("--select", metavar="PREFIX", help="only what is under it, without it")
     view("--keep", metavar="PATTERN", help="only the keys that match")
@@ -132,6 +186,7 @@ def _add_average(commands: Any) -> None:
     average.add_argument("--last", type=_count, metavar="N", help="the run's last N steps, up to --step")
     average.add_argument("--weights", type=float, nargs="+", metavar="W", help="one for each checkpoint")
     _add_output(average)
+    _add_views(average)
 
 
 def _add_copy(commands: Any) -> None:
@@ -171,8 +226,16 @@ def _add_prune(commands: Any) -> None:
 def _add_output(command: argparse.ArgumentParser) -> None:
     """Adds the options of a command that writes a checkpoint."""
     formats = [FORMAT, *written_formats()]
-    command.add_argument("--format", choices=formats, help="by default, DST's suffix decides")
-    command.add_argument("--max-shard-bytes", type=_count, metavar="N", help="for huggingface and tensorflow")
+    command.add_argument(
+        "--format", type=format_named, choices=formats, help="by default, DST's suffix decides"
+    )
+    command.add_argument(
+        "--max-shard-bytes",
+        "--max-shard-size",
+        type=_size,
+        metavar="SIZE",
+        help="such as 5GB; for huggingface and tensorflow",
+    )
     command.add_argument(
         "--with",
         dest="files_from",
@@ -186,10 +249,17 @@ def _add_output(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _step(text: str) -> int | str:
-    if text != "best" and not text.isdecimal():
-        raise argparse.ArgumentTypeError("it must be a number, or best")
-    return text if text == "best" else int(text)
+def _step(text: str) -> Step:
+    try:
+        return step_in(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+
+
+def _size(text: str) -> int:
+    if not (size := bytes_in(text)):
+        raise argparse.ArgumentTypeError("it must be a number of bytes above 0, such as 5GB")
+    return size
 
 
 def _dtype(text: str) -> str:
@@ -219,6 +289,6 @@ def _tolerance(text: str) -> float:
 
 
 def _count(text: str) -> int:
-    if not text.isdigit() or not int(text):
+    if not (count := count_in(text)):
         raise argparse.ArgumentTypeError("it must be a whole number above 0")
-    return int(text)
+    return count

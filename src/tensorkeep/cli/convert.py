@@ -22,18 +22,20 @@ from tensorkeep.tree.nodes import Tree
 def convert(options: Namespace) -> None:
     """Applies the views to a checkpoint, and writes the result."""
     with api.open(options.src, step=_step_of(options)) as original:
-        source = original
-        for name, arguments in options.views:
-            if name == "ema" and len(arguments) > 2:
-                raise ValueError("--ema takes nothing, or the two prefixes AVERAGES and WEIGHTS.")
-            if name == "preset":
-                source = getattr(presets, *arguments)(source)
-            else:
-                source = getattr(source, name)(*arguments)
-        has_preset = any(name == "preset" for name, _ in options.views)
-        if has_preset and not has_format_suffix(options.dst):
+        _write(_viewed(original, options.views, options), [original], options)
+
+
+def _viewed(source: Source, views: list[tuple[str, list[Any]]], options: Namespace) -> Source:
+    """Returns the source through the command's views. A preset also decides the format."""
+    for name, arguments in views:
+        if name == "ema" and len(arguments) > 2:
+            raise ValueError("--ema takes nothing, or the two prefixes AVERAGES and WEIGHTS.")
+        if name == "preset" and not has_format_suffix(options.dst):
             options.format = options.format or "huggingface"
-        _write(source, [original], options)
+        source = (
+            getattr(presets, *arguments)(source) if name == "preset" else getattr(source, name)(*arguments)
+        )
+    return source
 
 
 def _step_of(options: Namespace) -> Any:
@@ -55,7 +57,12 @@ def average(options: Namespace) -> None:
         )
     else:
         sources = [api.open(path, step=options.step) for path in options.sources]
-    _write(api.average(sources, options.weights), sources, options)
+    # What a view leaves out need not be alike in all. A cast comes last, so that the mean is of exact values.
+    casts = [view for view in options.views if view[0] == "cast"]
+    parts = [
+        _viewed(each, [view for view in options.views if view not in casts], options) for each in sources
+    ]
+    _write(_viewed(api.average(parts, options.weights), casts, options), sources, options)
 
 
 def _last_steps(options: Namespace) -> list[str]:

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import json
 import math
+import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from rich.cells import cell_len, set_cell_size
 
 from tensorkeep.errors import printable
 from tensorkeep.tree.dtypes import STRING
 from tensorkeep.tree.entry import Tensor
+from tensorkeep.util.spellings import size_text
 
+_NARROWEST_COLUMN = 14
 _WIDEST_COLUMN = 100  # Longer cells are not counted, so that one long key does not widen every line.
+
+size = size_text
 
 
 def say(line: str = "") -> None:
@@ -27,21 +33,49 @@ def complain(message: str) -> None:
     print("tensorkeep:", printable(" ".join(line.strip() for line in message.splitlines())), file=sys.stderr)
 
 
-def table(rows: Sequence[Sequence[str]], *, right: Sequence[int] = ()) -> None:
-    """Prints rows in columns. `right` has the numbers of the columns that are aligned to the right."""
+def table(rows: Sequence[Sequence[str]], *, right: Sequence[int] = (), shrinking: Sequence[int] = ()) -> None:
+    """Prints rows in columns. `right` has the numbers of the columns that are aligned to the right.
+
+    To fit a terminal, the first two columns of `shrinking` are cut short. Then the others are left out, and
+    last those.
+    """
     cells = [[printable(cell) for cell in row] for row in rows]
+    if shrinking and sys.stdout.isatty():
+        cells = _fitted(cells, shrinking, shutil.get_terminal_size().columns)
     widths = [_width(cells, n, n in right) for n in range(max(map(len, cells), default=0))]
     for row in cells:
-        padded = (
-            cell.rjust(widths[n]) if n in right else cell.ljust(widths[n]) for n, cell in enumerate(row)
-        )
-        print("  ".join(padded).rstrip())
+        padded = [
+            cell.rjust(widths[n]) if n in right else set_cell_size(cell, max(widths[n], cell_len(cell)))
+            for n, cell in enumerate(row)
+        ]
+        print("  ".join(each for each, width in zip(padded, widths, strict=False) if each or width).rstrip())
+
+
+def fits(rows: Sequence[Sequence[str]]) -> bool:
+    """Says whether a table is no wider than the terminal. A pipe takes any."""
+    widths = [max(cell_len(printable(cell)) for cell in column) + 2 for column in zip(*rows, strict=True)]
+    return not sys.stdout.isatty() or sum(widths) - 2 <= shutil.get_terminal_size().columns
+
+
+def _fitted(rows: list[list[str]], shrinking: Sequence[int], room: int) -> list[list[str]]:
+    """Returns the rows with cells cut or emptied, so that no line is wider than `room`."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for least in (_NARROWEST_COLUMN, 0):
+        for column in shrinking[:2] if least else [*shrinking[2:], *shrinking[:2]]:
+            excess = sum(width + 2 for width in widths if width) - 2 - room
+            if excess > 0:
+                widths[column] = min(widths[column], max(least, widths[column] - excess)) if least else 0
+    return [[_cut(cell, width) for cell, width in zip(row, widths, strict=True)] for row in rows]
+
+
+def _cut(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…" if width else ""
 
 
 def _width(rows: list[list[str]], column: int, is_right: bool) -> int:
     """Returns a column's width. A cell that ends its row needs no padding, unless it is aligned right."""
     least_cells = column + 1 if is_right else column + 2
-    lengths = (len(row[column]) for row in rows if len(row) >= least_cells)
+    lengths = (cell_len(row[column]) for row in rows if len(row) >= least_cells)
     return max((length for length in lengths if length <= _WIDEST_COLUMN), default=0)
 
 
@@ -75,12 +109,9 @@ def text_of(value: Any, spell: Any = repr) -> str:
         return hex(value) if isinstance(value, int) else f"<{type(value).__name__}>"
 
 
-def size(count: int) -> str:
-    """Returns a number of bytes as text, such as "512 B" or "24.3 kB"."""
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
+def metrics(values: Mapping[str, float]) -> str:
+    """Returns a step's metrics as one cell."""
+    return " ".join(f"{name}={value:.6g}" for name, value in values.items()) or "-"
 
 
 def dtype_of(tensor: Tensor) -> str:

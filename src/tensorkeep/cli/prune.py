@@ -21,6 +21,7 @@ from tensorkeep.steps.pruning import Removal, loose_leftovers, removals
 from tensorkeep.steps.retention import Best, Facts, Rules
 from tensorkeep.steps.signs import lost_steps
 from tensorkeep.storage import locate_parent
+from tensorkeep.util.spellings import did_you_mean
 
 _LOWER_IS_BETTER = re.compile(r"(?i)loss|err|perplexity|(?<![a-z])(ppl|nll|wer|cer|r?mse|mae|fid)(?![a-z])")
 
@@ -104,7 +105,8 @@ def _as_best(option: BestOption, recorded: list[Best], known: set[str]) -> Best:
     """Completes a `--keep-best`. A missing mode comes from the run's record, or from the metric's name."""
     if option.metric not in known:
         has = f"The run has {first_few(sorted(known))}" if known else "The run has no metrics"
-        raise ValueError(f"No step has the metric {option.metric!r} of --keep-best. {has}.")
+        hint = did_you_mean(option.metric, known)
+        raise ValueError(f"No step has the metric {option.metric!r} of --keep-best. {has}.{hint}")
     mode = option.mode or next((best.mode for best in recorded if best.metric == option.metric), None)
     if mode is None and not _LOWER_IS_BETTER.search(option.metric):
         raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from argparse import Namespace
 from datetime import datetime
@@ -22,10 +23,13 @@ def ls(options: Namespace) -> int:
     if options.json:
         output.report([each._asdict() for each in listed])
     else:
-        output.table(
-            [["step", "time", "size", "added", "state", "kept for", "metrics", "path"], *map(_row, listed)],
-            right=[0, 2, 3],
-        )
+        rows = [["step", "time", "size", "added", "state", "kept for", "metrics", "path"], *map(_row, listed)]
+        if not output.fits(
+            rows
+        ):  # The user knows the run's path, and the metrics matter more than the names.
+            rows = [[*row[:-1], os.path.basename(row[-1])] for row in rows]
+            rows = rows if output.fits(rows) else [row[:-1] for row in rows]
+        output.table(rows, right=[0, 2, 3], shrinking=[5, 6, 3, 1, 2])
     return DAMAGED if any(each.state == "damaged" for each in listed) else 0
 
 
@@ -37,7 +41,7 @@ def _row(each: Listed) -> list[str]:
         "-" if each.added is None else output.size(each.added),
         each.state,
         ", ".join(each.kept) or "-",
-        " ".join(f"{name}={value:.6g}" for name, value in each.metrics.items()) or "-",
+        output.metrics(each.metrics),
         each.path,
     ]
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from tensorkeep.errors import CorruptError, UnsupportedError, first_few
 from tensorkeep.formats import model_export, pretrained, safetensors
-from tensorkeep.formats.common import flat, limits
+from tensorkeep.formats.common import documents, flat
+from tensorkeep.formats.common.blobs import Blob
 from tensorkeep.formats.common.export import Export, single_file
 from tensorkeep.formats.common.files import Files
 from tensorkeep.formats.common.location import Location
@@ -143,8 +144,7 @@ def read(at: Location, step: int | None) -> StoredCheckpoint:
                 root = Branch(root.kind, root.children, root.notes | notes)
             return files.source(root, only.metadata)
         index = files.open(first)
-        limits.check_header(index.size, "its index")
-        contents = json.loads(index.read(0, index.size))
+        contents = documents.parsed(Blob(index, 0, index.size), first.name)
         names: dict[str, Any] = contents["weight_map"]
         shards = {name: files.part(first.named(name)) for name in dict.fromkeys(names.values())}
         shards |= _omitted_shards(files, first, shards, contents.get("metadata"))

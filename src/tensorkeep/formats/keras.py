@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorkeep.errors import UnsupportedError, first_few
-from tensorkeep.formats.common import limits
+from tensorkeep.formats.common import documents, limits
 from tensorkeep.formats.common.archive import Archive, is_zip, member_names
 from tensorkeep.formats.common.blobs import Blob, Crc
 from tensorkeep.formats.common.files import File, Files
@@ -114,9 +114,8 @@ def _single(files: Files, at: Location) -> _Contents:
 def _shards(files: Files, at: Location) -> _Contents:
     """Reads the shards that an index names, and merges them into one tree."""
     index = files.open(at)
-    limits.check_header(index.size, "its index")
     groups_in: dict[str, list[str]] = {}
-    for group, names in json.loads(index.read(0, index.size))["weight_map"].items():
+    for group, names in documents.parsed(Blob(index, 0, index.size), at.name)["weight_map"].items():
         for name in names if type(names) is list else [names]:
             groups_in.setdefault(name, []).append(group)
     root = Branch("dict", {})

@@ -7,6 +7,8 @@ import io
 import re
 import warnings
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -157,7 +159,7 @@ def write(at: Location, tree: Tree, metadata: dict[Any, Any]) -> None:
     """Writes a `.npz` file with a member for each key. The format holds no metadata."""
     tensors = flat.table(tree, "npz")
     headers = {name: _new_header(name, tensor) for name, tensor in tensors.items()}
-    with single_file(at) as output, zipfile.ZipFile(output, "w") as archive:  # type: ignore[call-overload]
+    with single_file(at) as output, _zip_file(output) as archive:
         for name, tensor in tensors.items():
             info = zipfile.ZipInfo(name + ".npy")
             # zipfile decides by this whether to use 64-bit fields.
@@ -167,6 +169,17 @@ def write(at: Location, tree: Tree, metadata: dict[Any, Any]) -> None:
                 member.write(headers[name])
                 for data in flat.contents(tensor):
                     member.write(data)
+
+
+@contextmanager
+def _zip_file(output: Any) -> Iterator[zipfile.ZipFile]:
+    """Gives a new archive. After a failure it is dropped, since closing it would raise over that error."""
+    archive = zipfile.ZipFile(output, "w")
+    try:
+        yield archive
+        archive.close()
+    finally:
+        archive.fp = None  # Otherwise it would try to close itself when it is collected.
 
 
 def _new_header(name: str, tensor: Tensor) -> bytes:

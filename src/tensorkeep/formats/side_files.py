@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from tensorkeep.errors import NotFoundError, UnsupportedError, first_few, warn
-from tensorkeep.formats.common.files import LFS_POINTER
 from tensorkeep.formats.common.location import Location
+from tensorkeep.storage.litter import LFS_POINTER
 
 MOST_FILE_BYTES, MOST_BYTES = 64 * 10**6, 256 * 10**6
 

@@ -1,11 +1,14 @@
 """Makes the error for a path that no format can read, saying what it is and what to do."""
 
 import os
+from contextlib import suppress
 
 from tensorkeep.errors import CheckpointError, CorruptError, NotFoundError, UnsupportedError, first_few
 from tensorkeep.formats.common.archive import is_zip, member_names
-from tensorkeep.formats.common.files import LFS_POINTER, lfs_error
+from tensorkeep.formats.common.files import lfs_error
 from tensorkeep.formats.common.location import Location
+from tensorkeep.storage.litter import LFS_POINTER
+from tensorkeep.util.spellings import did_you_mean
 
 _EXPORT = "Load it with the tool that wrote it, and save that with tensorkeep."
 _UNPACK = "Unpack it, and open what is inside."
@@ -43,7 +46,12 @@ def explain(at: Location) -> CheckpointError:
     if at.names is not None:
         return _explain_folder(at, at.names)
     if at.head is None:
-        return NotFoundError(f"There is no checkpoint at {at}: the path does not exist. Check it.")
+        hint = ""
+        with suppress(OSError):
+            hint = "" if at.parent.is_remote else did_you_mean(at.name, at.parent.names())
+        return NotFoundError(
+            f"There is no checkpoint at {at}: the path does not exist.{hint or ' Check it.'}"
+        )
     head, suffix = at.head, os.path.splitext(at.name)[1].lower()
     for offset, magic, kind, advice in _MAGICS:
         if head.startswith(magic, offset):

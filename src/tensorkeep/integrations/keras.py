@@ -155,6 +155,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         # The last batch is saved with the epoch's end, which has the validation's metrics.
         if not length or self._progress.batch < length:
             self.manager.maybe_save(self._step, self._state)
+        self.model.stop_training |= self.manager.should_stop
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         """Saves if that is due, with the epoch's logs as the step's metrics. Keras calls it."""
@@ -164,6 +165,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         is_due = self._every_epochs is not None and (epoch + 1) % self._every_epochs == 0
         metrics = {name: value for name, value in (logs or {}).items() if isinstance(value, Real)}
         self.manager.maybe_save(self._step, self._state, metrics=metrics, force=is_last or is_due)
+        self.model.stop_training |= self.manager.should_stop
 
     def on_train_end(self, logs: Any = None) -> None:
         """Waits for the last save to finish. Keras calls it."""

@@ -11,6 +11,7 @@ from typing import Any
 from tensorkeep.native.checks import CHECKSUM_BYTES, checksum
 from tensorkeep.native.chunks import Span, batches
 from tensorkeep.storage import FileReader
+from tensorkeep.storage.litter import size_finding
 from tensorkeep.storage.open_files import Damage
 from tensorkeep.tree.entry import CHUNK_BYTES, Tensor
 
@@ -51,7 +52,7 @@ class DataFile:
         if self.handle is None:
             raise Damage(f"{self.name} is missing", self.tensors)
         if self.handle.size != self.size:
-            raise Damage(f"{self.name} has {self.handle.size} bytes instead of {self.size}", self.tensors)
+            raise Damage(size_finding(self.name, self.handle, self.size), self.tensors)
         return self.handle
 
     def check_once(self) -> None:
@@ -107,12 +108,13 @@ class DataFile:
                 file.read_into(offset, batch)
             except Damage as damage:
                 raise Damage(damage.finding, self.tensors) from None
-            if b"".join(map(checksum, batch)) != self._expected(chunk, len(batch)):
-                bad = [at for at, data in enumerate(batch, chunk) if checksum(data) != self._expected(at, 1)]
+            if b"".join(map(checksum, batch)) != self.expected(chunk, len(batch)):
+                bad = [at for at, data in enumerate(batch, chunk) if checksum(data) != self.expected(at, 1)]
                 owners = [self.tensors[bisect_right(self.first_chunks, at) - 1] for at in bad]
                 raise Damage(f"{self.name} fails its checksum", owners)
             offset += sum(map(len, batch))
             chunk += len(batch)
 
-    def _expected(self, chunk: int, count: int) -> bytes:
+    def expected(self, chunk: int, count: int) -> bytes:
+        """Returns the checksums of consecutive chunks, joined."""
         return self.checksums[chunk * CHECKSUM_BYTES : (chunk + count) * CHECKSUM_BYTES]

@@ -7,34 +7,23 @@ from typing import Any
 
 from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError
 from tensorkeep.native import names
-from tensorkeep.native.checks import checksum, damaged, parsing, require
+from tensorkeep.native.checks import damaged, parsing, require
+from tensorkeep.native.documents import SEAL, finding, is_sealed, read_sealed, sealed
 from tensorkeep.storage import Folder
+from tensorkeep.storage.litter import LFS_POINTER
 
 FORMAT = "tensorkeep"
 VERSION = 1
 
 Manifest = dict[str, Any]
 
-_SEAL = b'{"checksum":"%s",'
-_SEAL_BYTES = len(_SEAL % (b"0" * 32))
 _VERSION = re.compile(rb'"version"\s*:\s*(\d{1,9})')
-_ID = re.compile(rb'"id":"([0-9a-f]{16})"')
-
-
-def to_json(data: Any) -> bytes:
-    """Returns compact JSON, and refuses NaN, which other parsers do not take."""
-    return json.dumps(data, separators=(",", ":"), allow_nan=False, check_circular=False).encode()
+_ID = re.compile(rb'"id":\s*"([0-9a-f]{16})"')
 
 
 def seal(manifest: Manifest) -> bytes:
-    """Returns the manifest as JSON whose first member is the checksum of every byte that follows it."""
-    rest = to_json({"format": FORMAT, "version": VERSION, **manifest})[1:]
-    return _SEAL % checksum(rest).hex().encode() + rest
-
-
-def is_sealed(data: bytes | bytearray) -> bool:
-    """Says whether a manifest's bytes match the checksum at their start."""
-    return data[:_SEAL_BYTES] == _SEAL % checksum(memoryview(data)[_SEAL_BYTES:]).hex().encode()
+    """Returns the manifest as JSON, with its format and its checksum."""
+    return sealed({"format": FORMAT, "version": VERSION, **manifest})
 
 
 def read_manifest(folder: Folder) -> Manifest:
@@ -44,12 +33,12 @@ def read_manifest(folder: Folder) -> Manifest:
     and `CorruptError` if it is damaged.
     """
     try:
-        data = folder.read(names.MANIFEST)
+        data = read_sealed(folder, names.MANIFEST)
     except (FileNotFoundError, NotADirectoryError):
         raise NotFoundError(f"There is no checkpoint at {folder}. Check the path.") from None
-    sealed, ours = is_sealed(data), f'"{FORMAT}"'.encode() in data
+    is_whole, ours = is_sealed(data), f'"{FORMAT}"'.encode() in data
     # A copy that has only just begun leaves an empty file, zeros, or the first few bytes.
-    is_truncated = _SEAL.startswith(data[:13].rstrip(b"\0"))
+    is_truncated = SEAL.startswith(data[:13].rstrip(b"\0")) or data.startswith(LFS_POINTER)
     if not ours and not is_truncated and not any(map(names.save_id_of, folder.names())):
         raise NotFoundError(
             f"{folder} is no checkpoint: another program wrote its {names.MANIFEST}. Check the path."
@@ -61,8 +50,8 @@ def read_manifest(folder: Folder) -> Manifest:
             f"{folder} has format version {int(found[1])}, and this release of tensorkeep reads up to "
             f"version {VERSION}. Upgrade tensorkeep."
         )
-    if not sealed:
-        raise damaged(folder, f"{names.MANIFEST} fails its checksum")
+    if not is_whole:
+        raise damaged(folder, finding(names.MANIFEST, data))
     with parsing(folder, names.MANIFEST):
         manifest: Manifest = json.loads(data)
         require((manifest["format"], manifest["version"]) == (FORMAT, VERSION), "unknown format")

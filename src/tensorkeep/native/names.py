@@ -3,7 +3,7 @@
 import os
 import re
 
-from tensorkeep.storage import owners
+from tensorkeep.storage import litter, owners
 
 MANIFEST = "manifest.json"
 SAVE_ID = re.compile(r"[0-9a-f]{16}")
@@ -11,7 +11,6 @@ SAVE_ID = re.compile(r"[0-9a-f]{16}")
 _OF_A_SAVE = re.compile(
     rf"({SAVE_ID.pattern})(-\d+-\d+\.safetensors|-\d+\.index\.json|\.pending|-{owners.SIGNATURE.pattern}\.writing)"
 )
-_LEFT_BY_THE_SYSTEM = re.compile(r"\.nfs\w+|\.fuse_hidden\w+|\.DS_Store|\._.+|Thumbs\.db|\.tensorkeep-claim")
 
 
 def new_save_id() -> str:
@@ -51,6 +50,6 @@ def save_id_of(name: str) -> str | None:
 
 
 def is_foreign(name: str) -> bool:
-    """Says whether a file of this name comes from neither tensorkeep nor the operating system."""
+    """Says whether a file of this name comes from neither tensorkeep nor a tool that has only looked."""
     is_ours = name == MANIFEST or save_id_of(name) or owners.is_temporary(name)
-    return not is_ours and not _LEFT_BY_THE_SYSTEM.fullmatch(name)
+    return not is_ours and name != ".tensorkeep-claim" and not litter.is_incidental(name)

@@ -6,13 +6,13 @@ import json
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
 
 from tensorkeep.errors import NotFoundError, first_few
-from tensorkeep.native import names, plain
+from tensorkeep.native import documents, names, plain
 from tensorkeep.native.checks import CHECKSUM_BYTES, checksum, damaged, parsing, require
 from tensorkeep.native.data_reader import DataFile
 from tensorkeep.native.manifest import FORMAT, Manifest, peek_id, read_manifest
@@ -139,12 +139,15 @@ class Reader(PieceStore):
     def index_of(self, writer: int) -> bytearray:
         """Returns the bytes of a writer's index, checked against the manifest."""
         name = names.index_name(self.save_id, writer)
+        size = self._indexes[writer][0]
         try:
-            data = self._folder.read(name)
+            with closing(self._folder.open(name)) as file:
+                is_near = file.size <= max(size + 64, documents.MOST_UNCHECKED_BYTES)
+                data = documents.as_written(file.read(0, file.size if is_near else 4096))
         except FileNotFoundError:
             raise Damage(f"{name} is missing") from None
         if (len(data), checksum(data)) != self._indexes[writer]:
-            raise Damage(f"{name} fails its checksum")
+            raise Damage(documents.finding(name, data))
         return data
 
     def _read_index(self, writer: int) -> list[DataFile]:

@@ -19,10 +19,11 @@ from tensorkeep.errors import (
 from tensorkeep.native import leftovers, names, plain
 from tensorkeep.native.checks import checksum
 from tensorkeep.native.data_writer import FilePlan, write_data_file
-from tensorkeep.native.manifest import committed_id, read_manifest, seal, to_json
+from tensorkeep.native.documents import to_json
+from tensorkeep.native.manifest import committed_id, read_manifest, seal
 from tensorkeep.native.packing import pack_for_speed
 from tensorkeep.native.rank_writes import RankWrites
-from tensorkeep.storage import Access, CannotReplace, Folder, owners
+from tensorkeep.storage import Access, CannotReplace, Folder, litter, owners
 from tensorkeep.tree.entry import Tensor
 from tensorkeep.util.threads import run_tasks
 
@@ -213,6 +214,8 @@ def finish_deletion(folder: Folder, save_id: str) -> None:
         folder.sync()  # Without this, a power cut could bring back a manifest without its files.
         with suppress(PermissionError):  # Windows keeps a file that is open. A later sweep removes it.
             _remove_files(folder, save_id)
+            if all(map(litter.is_litter, rest := folder.names())):
+                folder.remove_all(rest)
         folder.remove_if_empty()
 
 

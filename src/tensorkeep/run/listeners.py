@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 
-_EVENTS = ("before_save", "after_save", "after_restore")
+import numpy as np
+
+_EVENTS = ("begin", "before_save", "after_save", "after_restore", "end")
 
 
 class Listeners:
@@ -18,13 +20,26 @@ class Listeners:
 
     def have(self, event: str) -> bool:
         """Says whether any listener has the method `event`."""
-        return any(hasattr(each, event) for each in self._listeners)
+        return any(callable(getattr(each, event, None)) for each in self._listeners)
 
-    def tell(self, event: str, *arguments: object, with_logs: bool) -> None:
-        """Calls the method `event` of each listener that has it.
+    def tell(self, event: str, *arguments: object, with_logs: bool) -> bool:
+        """Calls the method `event` of each listener that has it, and says whether any has returned `True`.
 
         Without `with_logs`, a `RunLog` is left out, since only one of many ranks keeps the run's log.
         """
-        for each in self._listeners:
-            if (method := getattr(each, event, None)) and (with_logs or not hasattr(each, "_record_save")):
-                method(*arguments)
+        answers = [
+            method(*arguments)
+            for each in self._listeners
+            if callable(method := getattr(each, event, None))
+            and (with_logs or not hasattr(each, "_record_save"))
+        ]
+        # A comparison of NumPy's numbers or of 0-d tensors gives no bool, and is meant as one.
+        return any(each is True or each is np.True_ or _is_true_tensor(each) for each in answers)
+
+
+def _is_true_tensor(answer: object) -> bool:
+    return (
+        tuple(getattr(answer, "shape", (1,))) == ()
+        and "bool" in str(getattr(answer, "dtype", ""))
+        and bool(answer)
+    )

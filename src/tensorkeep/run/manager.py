@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import re
 import time
@@ -20,8 +21,9 @@ from tensorkeep.run.ranks import Ranks, StepFlags
 from tensorkeep.run.repeats import Repeats
 from tensorkeep.run.resuming import Search, Step
 from tensorkeep.run.signals import Signals
-from tensorkeep.run.step_destination import StepDestination
+from tensorkeep.run.step_destination import Outcomes, SaveFigures, StepDestination
 from tensorkeep.saving.background import Background
+from tensorkeep.saving.capture import frozen_metadata
 from tensorkeep.saving.incremental import History
 from tensorkeep.saving.overlap import Overlap
 from tensorkeep.saving.preflight import check_types, note_launch
@@ -36,6 +38,9 @@ from tensorkeep.steps.writer import RunWriter, StepTarget
 from tensorkeep.storage import PathLike, StorageOptions, links_on, locate, with_options
 from tensorkeep.util.arguments import positive_number, whole_number
 from tensorkeep.util.collector import without_collector
+from tensorkeep.util.spellings import step_in
+
+logger = logging.getLogger("tensorkeep")
 
 
 class CheckpointManager:
@@ -59,8 +64,10 @@ class CheckpointManager:
         overlap: A save returns before the tensors of a torch optimizer are copied, and the optimizer's next
             step waits for that. If one changes sooner, that save is dropped with a warning, the tensor is
             copied at once from then on, and the next `maybe_save` saves.
-        listeners: Objects with any of the methods `before_save(step)`, `after_save(step, path)` and
-            `after_restore(step)`. For a background save, `after_save` runs on its thread.
+        listeners: Objects with any of the methods `begin()`, `before_save(step)`, `after_save(step, path)`,
+            `after_restore(step)` and `end(step)`. For a background save, `after_save` runs on its thread. If
+            it returns `True`, `should_stop` becomes true.
+        object_map: Pairs `(live, copy)` for every save, as for `tensorkeep.save`.
         save_on_signals: After one of these signals, the next `maybe_save` saves and exits.
         distributed: `True` or a torch process group. Every rank then makes a manager, and all call `resume`,
             `maybe_save` and `save` for the same steps.
@@ -94,6 +101,7 @@ class CheckpointManager:
         background: bool = True,
         overlap: bool = False,
         listeners: Iterable[object] = (),
+        object_map: Iterable[tuple[Any, Any]] = (),
         save_on_signals: Iterable[int] = (),
         distributed: Any = False,
         timeout: float | None = None,
@@ -123,6 +131,23 @@ class CheckpointManager:
         self._ranks = Ranks(distributed, timeout, asks_each_step=bool(every_seconds or self._signals.numbers))
         self._repeats = Repeats()
         self._memory = RunMemory()
+        self._object_map = list(object_map.items() if isinstance(object_map, Mapping) else object_map)
+        self._outcomes, self._should_stop = Outcomes(), False
+        self._step = 0  # the latest that the loop has named
+        self._listeners.tell("begin", with_logs=False)
+
+    @property
+    def last_save(self) -> SaveFigures | None:
+        """The latest save that is durable, or `None`.
+
+        It has the `step`, the `size` in bytes, and in seconds the `stall` of the loop and the `duration`.
+        """
+        return self._outcomes.last_save
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether a listener's `after_save` has returned `True`. All ranks learn of that at the same step."""
+        return self._should_stop if self._ranks.distributed else self._outcomes.stop_is_wanted
 
     @property
     def steps(self) -> list[int]:
@@ -200,7 +225,7 @@ class CheckpointManager:
         search = Search(
             self._folder,
             self._links,
-            step,
+            step_in(step),
             self._rules.keep_best,
             self._ranks,
             has_start=init_from is not None,
@@ -219,11 +244,20 @@ class CheckpointManager:
         if search.seen:
             self._writer.resumed(*search.seen, done or 0)
         self._due = self._steady_clock() + self._every_seconds
+        self._step = done or 0
+        if self._ranks.process_group.rank == 0:
+            logger.info("%s", search.summary(done))
         self._notify("after_restore", done or 0)
         return done or 0
 
     def maybe_save(
-        self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None, force: bool = False
+        self,
+        step: int,
+        state: Any,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Mapping[Any, Any] | None = None,
+        force: bool = False,
     ) -> bool:
         """Saves if the step is due. Call it on every step, since it costs next to nothing otherwise.
 
@@ -233,6 +267,7 @@ class CheckpointManager:
             step: The number of the step that has just been done.
             state: What to store, as for `tensorkeep.save`.
             metrics: Numbers or 0-d tensors by name, for `keep_best`.
+            metadata: A dict of plain values, which `open(path).metadata` returns.
             force: Saves even if the step is not due.
 
         Returns:
@@ -251,18 +286,20 @@ class CheckpointManager:
         if type(step) is not int or step < 0 or not self._can_write:
             step = whole_number("step", step, least=0)
             checked_metrics({} if metrics is None else metrics)
+            frozen_metadata({} if metadata is None else metadata)
             # The check may be collective, so it cannot go by what only one rank is told.
             is_forced = force and not self._ranks.distributed
             is_due = is_forced or (self._every_steps and not step % self._every_steps)
             self._get_ready(None if is_due else state)
+        self._step = step
         if self._ranks.distributed:
             force = self._is_due_on_any_rank(force)
         elif self._steady_clock() >= self._due or self._background.dropped:
             force = True
         if self._stopping:
-            self._save_and_exit(step, state, metrics)
+            self._save_and_exit(step, state, metrics=metrics, metadata=metadata)
         if force or (self._every_steps and not step % self._every_steps):
-            self.save(step, state, metrics=metrics)
+            self.save(step, state, metrics=metrics, metadata=metadata)
             return True
         if self._background.failures and not self._ranks.distributed:
             self._background.wait()
@@ -272,15 +309,28 @@ class CheckpointManager:
         """Says whether a save is due on any rank. All ranks act on one's timer, signal or failure at once."""
         is_saving = self._background.is_at_work  # This is read first, since the save may fail in between.
         is_due = force or self._steady_clock() >= self._due or bool(self._background.dropped)
-        own = StepFlags(is_due, next(iter(self._caught), 0), bool(self._background.failures))
+        own = StepFlags(
+            is_due,
+            next(iter(self._caught), 0),
+            bool(self._background.failures),
+            self._outcomes.stop_is_wanted,
+        )
         flags = self._ranks.combine(own, is_saving)
+        self._should_stop |= flags.should_stop
         self._stopping = [flags.signal] if flags.signal else []
         if flags.has_failed and not flags.signal:
             self._background.wait()
         return flags.is_due
 
     @without_collector
-    def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
+    def save(
+        self,
+        step: int,
+        state: Any,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Mapping[Any, Any] | None = None,
+    ) -> None:
         """Saves the state as it is now, after waiting for the save in flight.
 
         Args:
@@ -288,6 +338,7 @@ class CheckpointManager:
             state: What to store, as for `tensorkeep.save`.
             metrics: Numbers or 0-d tensors by name, for `keep_best`. A step that is saved again keeps those
                 that are not given anew.
+            metadata: A dict of plain values, which `open(path).metadata` returns.
 
         Raises:
             CheckpointError: The run is already past `step`, another job has saved to it, or the manager is
@@ -308,11 +359,12 @@ class CheckpointManager:
         interrupts, self._saving = self._saving, True
         background = self._background if self._in_background and not interrupts else None
         try:
-            self._background.wait()
+            self._wait_for_save()
             with self._memory.current():
                 with call.guarded():
-                    step = whole_number("step", step, least=0)
+                    self._step = step = whole_number("step", step, least=0)
                     numbers = checked_metrics({} if metrics is None else metrics)
+                    notes = frozen_metadata({} if metadata is None else metadata)
                     target = StepTarget(*call.on_rank_zero(lambda: self._writer.target_for(step)))
                     self._notify("before_save", step)
                     now = float(self._clock())
@@ -325,6 +377,8 @@ class CheckpointManager:
                         Neighbours(*neighbours),
                         now,
                         numbers,
+                        notes,
+                        self._outcomes,
                         self._repeats,
                         self._listeners,
                         started,
@@ -333,7 +387,16 @@ class CheckpointManager:
                     )
                 self._background.dropped = None
                 overlap = None if self._stopping else self._overlap
-                save(state, destination, call, background=background, overlap=overlap)
+                save(
+                    state,
+                    destination,
+                    call,
+                    object_map=self._object_map,
+                    background=background,
+                    overlap=overlap,
+                )
+            if background is None:
+                self._should_stop = self._outcomes.stop_is_wanted
             self._ranks.is_saving |= background is not None
             # The interval starts now, so that slow saves leave time to train.
             self._due = self._steady_clock() + self._every_seconds
@@ -346,8 +409,12 @@ class CheckpointManager:
         Raises:
             CheckpointError: With `overlap`, the latest save was dropped. The next `maybe_save` still saves.
         """
-        self._background.wait()
+        self._wait_for_save()
         self._background.raise_if_dropped()
+
+    def _wait_for_save(self) -> None:
+        self._background.wait()
+        self._should_stop = self._outcomes.stop_is_wanted
 
     def close(self) -> None:
         """Waits for the save in flight, applies the retention rules once more, and frees the staging memory.
@@ -369,7 +436,7 @@ class CheckpointManager:
     def _shut_down(self) -> None:
         was_closed, self._closed, self._can_write = self._closed, True, False
         try:
-            self._background.wait()
+            self._wait_for_save()
             self._background.raise_if_dropped(for_good=True)
             # Metrics may have come, and leases moved on, since the last save.
             if not was_closed and not self._rules.keep_all:
@@ -384,6 +451,8 @@ class CheckpointManager:
             if self._caught:
                 workers.end_stopping()
             self._ranks.leave()
+            if not was_closed:
+                self._listeners.tell("end", self._step, with_logs=False)
         self._history.linker.warn_of_damage()
 
     def _get_ready(self, unsaved: Any = None) -> None:
@@ -410,11 +479,11 @@ class CheckpointManager:
     def _notify(self, event: str, *arguments: object) -> None:
         self._listeners.tell(event, *arguments, with_logs=self._ranks.process_group.rank == 0)
 
-    def _save_and_exit(self, step: int, state: Any, metrics: Mapping[str, Any] | None) -> None:
+    def _save_and_exit(self, step: int, state: Any, **options: Any) -> None:
         try:
             self._background.wait()
         finally:  # An earlier save's failure is raised too, but must not prevent this last save.
-            self.save(step, state, metrics=metrics)
+            self.save(step, state, **options)
             self.wait()
         self._exit()
 

@@ -18,6 +18,7 @@ class StepFlags(NamedTuple):
     is_due: bool = False  # by the clock, or by `force`
     signal: int = 0  # the number of a signal that was caught
     has_failed: bool = False  # whether a background save has failed
+    should_stop: bool = False  # whether a listener has asked for that
 
 
 class Ranks:

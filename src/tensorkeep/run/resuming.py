@@ -38,6 +38,10 @@ class Search:
         self._folder, self._step, self._keep_best, self._ranks = folder, step, keep_best, ranks
         self._links, self._has_start = links, has_start
         self._lost: dict[str, str] = {}
+        self.folder = folder
+        """That of the step which has been restored."""
+        self.passed_over: list[int] = []
+        """The later steps that are damaged, or have lost their manifests."""
         self.seen: tuple[Run, Head | None] | None = None
         """The run as rank 0 saw it before the restore, during which another job may replace its head."""
 
@@ -53,6 +57,15 @@ class Search:
                 # starts again.
                 if before == candidates:
                     raise
+
+    def summary(self, step: int | None) -> str:
+        """Returns a line for the log, on what `restore` has done."""
+        if step is None:
+            return f"Starting a new run in {self._folder}, which has no checkpoint."
+        passed = f", passing over the damaged steps {first_few(sorted(self.passed_over))}" * bool(
+            self.passed_over
+        )
+        return f"Resumed step {step} from {self.folder}{passed}."
 
     def _look(self) -> list[Any]:
         """Returns the candidates that rank 0 finds, on every rank."""
@@ -110,7 +123,11 @@ class Search:
                     raise
                 warn(f"Passing over step {step}. {error}")
                 damage.append(str(error))
+                self.passed_over.append(step)
             else:
+                lost = (position_of(each) for each in self._lost)
+                self.passed_over += [each[1] for each in lost if each > position_of(name)]
+                self.folder = self._folder.child(name)
                 self._warn_of_doubts(position_of(name))
                 return int(step)
         if damage:

@@ -13,7 +13,7 @@ from tensorkeep.contract.places import TensorPlace
 from tensorkeep.contract.sharded import ShardedPlace
 from tensorkeep.distributed import Call
 from tensorkeep.errors import UnsupportedError
-from tensorkeep.native.manifest import to_json
+from tensorkeep.native.documents import to_json
 from tensorkeep.native.nodes import RankMark, Tables, encode_tree
 from tensorkeep.native.rank_writes import RankWrites
 from tensorkeep.saving import write_plan

@@ -15,6 +15,7 @@ from tensorkeep.tree.dtypes import as_dtype, is_float
 from tensorkeep.tree.entry import Entry, Tensor
 from tensorkeep.tree.nodes import Node, Tree
 from tensorkeep.util.arguments import regular_expression
+from tensorkeep.util.spellings import did_you_mean
 
 Pattern = str | re.Pattern[str]
 
@@ -57,7 +58,8 @@ class Table:
             found = [route for route in wanted if route.node in nodes]
         if not found:
             raise self.nothing(
-                f"The pattern {compiled(pattern).pattern!r} matches no {'tensor' if tensors else 'key'}"
+                f"The pattern {compiled(pattern).pattern!r} matches no {'tensor' if tensors else 'key'}",
+                compiled(pattern).pattern.strip("^$/"),
             )
         if tensors:
             refuse_compounds(found)
@@ -71,11 +73,14 @@ class Table:
     def hidden_index(self) -> Index:
         return Index(self.hidden)
 
-    def nothing(self, what: str) -> MismatchError:
+    def nothing(self, what: str, wanted: str = "") -> MismatchError:
         """Returns the error for a search that found nothing. It lists a few of the keys that there are."""
-        return MismatchError(
-            f"{what}. The source has {first_few([route.key for route in self.routes], 5) or 'none'}."
-        )
+        keys = [route.key for route in self.routes]
+        parts = (re.split("(?=[/.])", key) for key in keys[:5000])
+        prefixes = dict.fromkeys("".join(each[:count]) for each in parts for count in range(1, len(each) + 1))
+        names = dict.fromkeys(name for key in keys[:5000] for name in re.split("[/.]", key))
+        hint = wanted and did_you_mean(wanted, [each for each in (*prefixes, *names) if each != wanted])
+        return MismatchError(f"{what}. The source has {first_few(keys, 5) or 'none'}.{hint}")
 
     def changed(self, chosen: Iterable[Route], change: Callable[[Any, str], Node]) -> Tree:
         """Returns the tree with `change(node, key)` in place of each chosen node, under all of its keys."""
@@ -116,7 +121,7 @@ def _substituted(pattern: Pattern, replacement: Any, key: str) -> str:
 def select(table: Table, prefix: str) -> Tree:
     found = table.index.beneath(prefix)
     if not found:
-        raise table.nothing(f"Nothing is stored under {prefix!r}")
+        raise table.nothing(f"Nothing is stored under {prefix!r}", prefix)
     return table.tree(found, table.hidden_index.beneath(prefix))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import logging
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,6 +19,8 @@ from tensorkeep.steps.metrics import Metrics
 from tensorkeep.steps.retention import Facts, Rules, awaiting, diverged_losses, kept_steps
 from tensorkeep.storage import Folder, owners
 
+logger = logging.getLogger("tensorkeep")
+
 _MOST_STEPS_WITHOUT_METRIC = 10
 _HELD_OUT = r"^(val|valid|validation|eval|test)[-_/]"
 
@@ -30,7 +33,9 @@ class Cleaner:
         self._suspects: set[str] | None = None  # the steps' folders that may have leftovers
         self._warned_of: set[object] = set()
 
-    def apply_rules(self, steps: Mapping[int, Folder], metrics: Metrics) -> Iterator[int]:
+    def apply_rules(
+        self, steps: Mapping[int, Folder], metrics: Metrics, is_rolled_back: Callable[[], bool]
+    ) -> Iterator[int]:
         """Deletes the steps that nothing keeps, and yields each. The latest must be durable."""
         head = steps[max(steps)]
         facts = {} if self._rules.keep_all else metrics.facts_for(self._rules, steps)
@@ -43,7 +48,12 @@ class Cleaner:
             leased = leases.leased_from(self._folder, self._clock(), storage_clock=storage_clock, sweeps=True)
             if leased is not None and position_of(steps[step].path) >= leased:
                 break
+            if is_rolled_back():  # This may be the step that the run is to go on from.
+                break
             if save_id := self._delete(steps[step]):
+                logger.info(
+                    "Deleted step %d of %s, since %s.", step, self._folder, _why_not_kept(self._rules)
+                )
                 with suppress(PermissionError):  # The reports belong to another user.
                     metrics.forget(steps[step], save_id)
                 yield step
@@ -141,3 +151,13 @@ class Cleaner:
         if subject not in self._warned_of:
             self._warned_of.add(subject)
             warn(message)
+
+
+def _why_not_kept(rules: Rules) -> str:
+    given = [
+        f"keep_best of {first_few([best.metric for best in rules.keep_best])}"
+        if name == "keep_best"
+        else f"{name}={rule}"
+        for name, rule in rules.as_record().items()
+    ]
+    return f"no rule keeps it: {', '.join(given)}"

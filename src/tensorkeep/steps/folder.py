@@ -2,12 +2,12 @@
 
 A run has no index: its listing alone says what it holds. Going back to an earlier step starts a new *branch*.
 The branch's *cut* is the first step that it takes over, and checkpoints of older branches from there on are
-*abandoned*.
+*abandoned*. A branch goes on from the one before it, unless a rollback (rollbacks.py) has begun it.
 """
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError
 from tensorkeep.native.checks import parsing
 from tensorkeep.native.manifest import read_manifest
 from tensorkeep.native.names import MANIFEST, save_id_of
+from tensorkeep.steps.rollbacks import FOLDER as ROLLBACKS
+from tensorkeep.steps.rollbacks import Rollback, rollbacks_in
 from tensorkeep.storage import Folder
 from tensorkeep.util.steps import require_step
 
@@ -36,6 +38,7 @@ class Run(NamedTuple):
     names: list[str]  # everything that the folder held
     unfinished: list[str]  # the names of the steps' folders that had no manifest
     is_certain: bool  # whether every cut is known, so that `steps` surely has no abandoned one
+    rollbacks: Sequence[Rollback] = ()
 
     def checkpoint(self, step: int) -> Folder:
         """Returns the folder of a step. Raises `NotFoundError` if the run lacks it."""
@@ -45,7 +48,12 @@ class Run(NamedTuple):
     def abandons(self, position: Position) -> bool:
         """Says whether a later branch has taken over the step at this position."""
         branch, step = position
-        return any(step >= cut for cut in self.cuts[branch:])
+        if not self.rollbacks:
+            return any(step >= cut for cut in self.cuts[branch:])
+        parents, at = {each.branch: each.to[0] for each in self.rollbacks}, len(self.cuts)
+        while at > branch and step < self.cuts[at - 1]:
+            at = parents.get(at, at - 1)
+        return at != branch and branch <= len(self.cuts)
 
 
 def step_name(step: int, cuts: list[int]) -> str:
@@ -113,6 +121,9 @@ def _look_at(folder: Folder, present: list[str] | None, wanted: Filter | None) -
         else:
             unfinished.append(match[0])
     saved.sort()
+    rollbacks = rollbacks_in(folder) if ROLLBACKS in present else []
+    for each in rollbacks:
+        known_cuts[each.branch] = each.to[1] + 1
     branches = range(1, max(known_cuts, default=0) + 1)
     # Retention may have removed a whole branch. Then only later manifests know where it was cut.
     for _, _, name in reversed(saved):
@@ -121,16 +132,12 @@ def _look_at(folder: Folder, present: list[str] | None, wanted: Filter | None) -
         with suppress(CorruptError, NotFoundError, PermissionError), parsing(folder.child(name), MANIFEST):
             recorded = read_manifest(folder.child(name))["run"]["cuts"]
             known_cuts = dict(enumerate(map(int, recorded), 1)) | known_cuts
+    for each in rollbacks:  # The branches that it passes over are out of the run's line, so any cut will do.
+        known_cuts = dict.fromkeys(range(each.to[0] + 1, each.branch), each.to[1] + 1) | known_cuts
     cuts = [known_cuts.get(branch, known_cuts[branches[-1]]) for branch in branches]
-    steps = {step: name for branch, step, name in saved if all(step < cut for cut in cuts[branch:])}
-    return Run(
-        folder,
-        {step: folder.child(steps[step]) for step in sorted(steps)},
-        cuts,
-        present,
-        unfinished,
-        all(branch in known_cuts for branch in branches),
-    )
+    run = Run(folder, {}, cuts, present, unfinished, all(each in known_cuts for each in branches), rollbacks)
+    steps = {step: name for branch, step, name in saved if not cuts or not run.abandons((branch, step))}
+    return run._replace(steps={step: folder.child(steps[step]) for step in sorted(steps)})
 
 
 def committed_among(folder: Folder, steps: list[str]) -> set[str]:

@@ -9,7 +9,7 @@ import math
 import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from tensorkeep.native.names import new_save_id
 from tensorkeep.steps.folder import Position
@@ -56,7 +56,8 @@ def leased_from(
 def _is_fresh(folder: Folder, name: str, storage_clock: Callable[[], float]) -> bool:
     """Says whether a lease is still valid by its file's time, and its process is not known to be dead."""
     try:
-        content, written = _CONTENT.fullmatch(folder.read(name)), folder.time_of(name)
+        with closing(folder.open(name)) as file:
+            content, written = _CONTENT.fullmatch(file.read(0, min(file.size, 256))), file.time
     except FileNotFoundError:  # It has just been renewed, under a name that the listing may lack.
         return True
     except PermissionError:

@@ -15,12 +15,14 @@ from typing import Any
 from tensorkeep.errors import CorruptError, NotFoundError, warn
 from tensorkeep.native import names, plain
 from tensorkeep.native.checks import damaged, parsing
-from tensorkeep.native.manifest import is_sealed, peek_id, read_manifest, seal
+from tensorkeep.native.documents import finding, is_sealed, read_sealed
+from tensorkeep.native.manifest import peek_id, read_manifest, seal
 from tensorkeep.steps.folder import Run
 from tensorkeep.steps.records import checked_metrics, read_facts
 from tensorkeep.steps.retention import Best, Facts, Rules, bad_losses, ranking
 from tensorkeep.storage import Folder, owners
 from tensorkeep.util.arguments import whole_number
+from tensorkeep.util.spellings import step_in
 from tensorkeep.util.steps import describe_steps
 
 FOLDER = "tensorkeep-metrics"
@@ -170,11 +172,11 @@ class Metrics:
 
     def _read_report(self, name: str) -> dict[str, float]:
         try:
-            data = self._folder.read(name)
+            data = read_sealed(self._folder, name)
         except FileNotFoundError:  # Its checkpoint has just been deleted.
             return {}
         if not is_sealed(data):
-            raise damaged(self._folder, f"{name} fails its checksum")
+            raise damaged(self._folder, finding(name, data))
         with parsing(self._folder, name):
             return checked_metrics(plain.decode(json.loads(data)["metrics"]))
 
@@ -193,11 +195,11 @@ def best_step(run: Run, bests: tuple[Best, ...] = ()) -> int | None:
 
 def chosen_step(run: Run, step: Any, bests: tuple[Best, ...] = ()) -> int:
     """Returns the step that a number or "best" means. Raises `NotFoundError` if the run lacks it."""
+    if isinstance(step, str) and (step := step_in(step)) is None:
+        step = max(run.steps, default=0)
     if not isinstance(step, str):
         run.checkpoint(number := whole_number("step", step, least=0))
         return number
-    if step != "best":
-        raise ValueError(f"step is a number, 'best', or None for the latest, not {step!r}.")
     if (found := best_step(run, bests)) is None:
         bests = bests or recorded_rules(run).keep_best
         why = f"no step has a value of {bests[0].metric!r}" if bests else "it was not saved with keep_best"

@@ -22,6 +22,7 @@ def as_record(facts: Facts) -> dict[str, Any]:
         "previous": facts.previous,
         "own_since": facts.own_since,
         "last_good": last_good or None,
+        "resumes": list(facts.resumes) or None,
     }
     return {
         "metrics": plain.encode(dict(facts.metrics)),
@@ -56,6 +57,7 @@ def _facts_of(manifest: Manifest) -> Facts:
             {key: int(step) for key, step in tensors.items()},
             {name: _step(step) for name, step in losses.items()},
         ),
+        resumes=tuple(map(int, record.get("resumes", ()))),
     )
 
 

@@ -61,6 +61,7 @@ class Facts(NamedTuple):
     own_since: int | None = None
     not_finite: frozenset[str] | None = None  # `None` if its values were not looked at
     last_good: LastGood = LastGood()
+    resumes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

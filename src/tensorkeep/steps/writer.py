@@ -20,6 +20,7 @@ from tensorkeep.native.manifest import peek_id
 from tensorkeep.native.rank_writes import RankWrites
 from tensorkeep.native.sharing import separate
 from tensorkeep.native.writer import Commit, Save, Written
+from tensorkeep.steps import rollbacks
 from tensorkeep.steps.cleaner import Cleaner
 from tensorkeep.steps.folder import Run, list_run, position_of, step_name
 from tensorkeep.steps.lineage import with_lineage
@@ -30,6 +31,7 @@ from tensorkeep.steps.retention import Facts, Rules, is_spaced, spaced
 from tensorkeep.steps.signs import lost_steps
 from tensorkeep.storage import Folder
 
+_MOST_RESUMES = 100  # that a manifest records
 _SHORT_RUN = 200  # the most names in a run's folder for which an extra listing is cheap
 
 
@@ -75,6 +77,9 @@ class RunWriter:
         self._is_bound = False  # whether a resume or a save has tied this job to the steps that it has seen
         self._resumed_at: int | None = None  # the step that it went back to, until the next commit
         self._is_new_job = True  # true until it has resumed or committed
+        self._new_resumes: tuple[
+            int, ...
+        ] = ()  # the step that it has resumed from, until a commit records it
         self._last_saved: Head | None = None
         self._fallback: str | None = None  # a step with which the latest save is known to share no file
         self._last_spaced: float | None = None  # the time of the last step that keep_every_hours chose
@@ -87,6 +92,7 @@ class RunWriter:
         self._metrics = Metrics(run.folder)
         self._is_bound, self._is_new_job, self._last_spaced = True, False, None
         self._resumed_at = step if head and step < head.step else None
+        self._new_resumes = (step,) if head else ()
 
     def target_for(self, step: int) -> StepTarget:
         """Returns where to save `step`, or raises `CheckpointError` if the run is already past it."""
@@ -115,6 +121,9 @@ class RunWriter:
                 f"Step {step} is saved again by a manager that has not resumed from it. What was saved from "
                 f"that step on is abandoned, and stays in {self._folder} until you prune it."
             )
+        # After a rollback, the latest step is on an earlier branch, where it can no longer be replaced.
+        if self._head and step == self._head.step and position_of(self._head.path)[0] < len(self._run.cuts):
+            self._resumed_at = step
         cuts = self._run.cuts
         if self._resumed_at is not None:
             cuts = [*cuts, min(self._resumed_at + 1, step)]
@@ -164,6 +173,7 @@ class RunWriter:
         files: list[FilePlan],
         saved_at: float,
         metrics: dict[str, float],
+        metadata: dict[Any, Any],
     ) -> None:
         """Writes rank 0's files and commits the step. Raises `CheckpointError` if another job got ahead."""
         described = list[Facts]()
@@ -177,7 +187,7 @@ class RunWriter:
                 **as_record(described[0]),
             }
 
-        save.write_tree(writes, {}, files, run_record)
+        save.write_tree(writes, metadata, files, run_record)
         self._note_commit(target, described[0], metrics)
 
     def _describe(
@@ -196,6 +206,7 @@ class RunWriter:
             kept_hours=self._rules.keep_every_hours if self._is_hours_apart(target, saved_at) else None,
             origin=(head and head.origin) or save_id,
             own_since=target.own_since,
+            resumes=(*(head.resumes if head else ()), *self._new_resumes)[-_MOST_RESUMES:],
         )
         return with_lineage(facts, target.step, written, earlier, self._metrics)
 
@@ -212,7 +223,7 @@ class RunWriter:
 
     def clean_up(self) -> None:
         """Applies the rules, and sweeps leftovers. Call it only when the latest save is durable."""
-        for step in self._cleaner.apply_rules(dict(self._run.steps), self._metrics):
+        for step in self._cleaner.apply_rules(dict(self._run.steps), self._metrics, self._is_rolled_back):
             name = self._run.steps.pop(step).name
             if self._folder.has(name):  # The folder still holds somebody else's files.
                 self._unfinished.add(name)
@@ -266,9 +277,15 @@ class RunWriter:
             and self._names.issuperset(present)
             and not self._folder.holders_of(names.MANIFEST, self._unfinished)
             and head_of(self._run) == self._head
+            and not (rollbacks.FOLDER in self._names and self._is_rolled_back())
         ):
             return
         run = list_run(self._folder)
+        if self._is_bound and run.rollbacks and run.rollbacks != self._run.rollbacks:
+            raise CheckpointError(
+                f"Cannot save step {step}: {self._folder} has been rolled back to step "
+                f"{run.rollbacks[-1].to[1]}. Stop this job, or call resume(state) to go on from there."
+            )
         head = head_of(run)
         if head and head != self._head and head.id not in self._own_ids and self._is_newly_saved(head):
             if self._is_bound or step <= head.step:
@@ -281,6 +298,10 @@ class RunWriter:
             # One of this job's commits seemed to fail, but has happened after all.
             self._resumed_at, self._is_new_job, self._metrics = None, False, Metrics(self._folder)
         self._adopt(run, head)
+
+    def _is_rolled_back(self) -> bool:
+        """Says whether the run has a rollback that this job has not seen."""
+        return rollbacks.rollbacks_in(self._folder) != list(self._run.rollbacks)
 
     def _is_newly_saved(self, head: Head) -> bool:
         """Says whether a changed head is a new save, and not an earlier or a newly damaged checkpoint."""
@@ -301,6 +322,7 @@ class RunWriter:
         self._head = self._last_saved = Head(target.step, folder.path, facts.id)
         self._unfinished.discard(target.name)
         self._own_ids, self._resumed_at, self._is_new_job = set(), None, False
+        self._new_resumes = ()
         self._metrics.remember(folder, facts)
         if facts.kept_hours:
             self._spacing_due, self._last_spaced = time.monotonic() + 3600 * facts.kept_hours, None

@@ -80,7 +80,7 @@ def links_on(path: PathLike) -> list[str]:
 def _local_path(path: PathLike) -> str:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"The first argument must be the checkpoint's path, not a {type(path).__name__}.")
-    text = os.fsdecode(path)
+    text = urls.path_of_file_url(os.fsdecode(path))
     if not text:
         raise ValueError("The path is empty. Name a folder, or '.' for the current one.")
     urls.refuse_mangled(text)

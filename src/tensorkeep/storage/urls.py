@@ -54,6 +54,18 @@ class Url(str):
         return Url(f"{self}/{name}", self.options)
 
 
+def path_of_file_url(text: str) -> str:
+    """Returns the path that a `file://` URL means, and any other text as it is."""
+    if text[:7].lower() != "file://":
+        return text
+    from urllib.request import url2pathname
+
+    host, slash, path = text[7:].partition("/")
+    if host.lower() not in ("", "localhost") or not slash:
+        raise ValueError(f"{text!r} names the host {host!r}. A local path is written file:///path.")
+    return url2pathname(f"/{path}")
+
+
 def as_url(path: object) -> Url | None:
     """Returns the path as a `Url`, or `None` if it is local.
 
@@ -68,6 +80,8 @@ def as_url(path: object) -> Url | None:
     if not match:
         return None
     scheme, rest = (match[1] or match[2]).lower(), match.string[match.end() :]
+    if scheme == "file":
+        return None
     if scheme not in SCHEMES:
         raise UnsupportedError(
             f"{scheme}:// URLs are not supported. Use s3://, gs://, az://, or a mounted file system."

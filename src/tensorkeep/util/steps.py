@@ -8,7 +8,9 @@ from tensorkeep.errors import NotFoundError, first_few
 def require_step(run: object, step: float, steps: Collection[float]) -> None:
     """Raises `NotFoundError` unless `step` is among the `steps` of the run at the path `run`."""
     if step not in steps:
-        raise NotFoundError(f"The run {run} has no checkpoint of step {step!r}. {describe_steps(steps)}.")
+        raise NotFoundError(
+            f"The run {run} has no checkpoint of step {step!r}. {describe_steps(steps, step)}."
+        )
 
 
 def require_no_step(checkpoint: object, step: float | str | None) -> None:
@@ -17,6 +19,10 @@ def require_no_step(checkpoint: object, step: float | str | None) -> None:
         raise NotFoundError(f"{checkpoint} is one checkpoint, not a run, so it has no step {step!r}.")
 
 
-def describe_steps(steps: Collection[float]) -> str:
-    """Returns a sentence, without its full stop, that says which steps a run has."""
-    return f"It has the steps {first_few(sorted(steps), 50)}" if steps else "It has no steps"
+def describe_steps(steps: Collection[float], wanted: float | None = None) -> str:
+    """Says which steps a run has, and which are near `wanted`. The last full stop is left out."""
+    listed = f"It has the steps {first_few(sorted(steps), 50)}" if steps else "It has no steps"
+    if not isinstance(wanted, int | float) or len(steps) <= 2:
+        return listed
+    nearest = sorted(sorted(steps, key=lambda step: abs(step - wanted))[:2])
+    return f"The nearest are {nearest[0]} and {nearest[1]}. {listed}"

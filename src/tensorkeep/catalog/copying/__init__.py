@@ -9,7 +9,7 @@ from tensorkeep.catalog.copying.checkpoint import copy_checkpoint
 from tensorkeep.catalog.copying.foreign import copy_foreign
 from tensorkeep.catalog.copying.outcome import Outcome
 from tensorkeep.catalog.copying.run import copy_run
-from tensorkeep.catalog.opening import own_checkpoints
+from tensorkeep.catalog.opening import folder_meant, own_checkpoints
 from tensorkeep.catalog.writing import has_format_suffix
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.native.manifest import manifest_of, original_of, read_manifest
@@ -24,7 +24,7 @@ def copy(
 
     With `recheck`, a checkpoint that the target already has is read in full before it is trusted.
     """
-    folder, to = locate(path), locate(target)
+    folder, to = locate(path := folder_meant(path)), locate(target)
     if _is_within(to, folder):
         raise ValueError(f"{to} is {folder} itself, or inside it. Choose another destination.")
     if not (own := own_checkpoints(folder, step)):

@@ -72,7 +72,9 @@ def _steps_of(run: Run) -> dict[int, _Step]:
 def _would_be_lost(step: int, theirs: _Step, run: Run, ours: dict[int, _Step]) -> bool:
     """Says whether the copy would replace or abandon a step there, though the run itself has done neither."""
     if run.abandons(position_of(theirs.name)):
-        return theirs.facts.time > ours[max(ours)].facts.time
+        return theirs.facts.time > max(
+            [ours[max(ours)].facts.time, *(each.time + 1 for each in run.rollbacks)]
+        )
     if step not in ours or ours[step].name != theirs.name:
         return False
     is_saved_again = ours[step].parent in (theirs.facts.id, theirs.original)

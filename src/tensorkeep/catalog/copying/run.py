@@ -12,7 +12,7 @@ from tensorkeep.catalog.copying.shared_files import SharedFiles
 from tensorkeep.errors import CorruptError, NotFoundError, warn
 from tensorkeep.native import names
 from tensorkeep.native.manifest import peek_id
-from tensorkeep.steps import leases, metrics
+from tensorkeep.steps import leases, metrics, rollbacks
 from tensorkeep.steps.folder import Run, list_run, open_run, position_of, step_folders
 from tensorkeep.storage import Folder
 
@@ -27,7 +27,7 @@ def copy_run(folder: Folder, target: Folder, overwrite: bool, recheck: bool) -> 
     run = list_run(folder)
     refuse_another_run(run, there := open_run(target), overwrite)
     shared = SharedFiles(each for each in there.steps.values() if not run.abandons(position_of(each.path)))
-    own = {metrics.FOLDER, leases.FOLDER, *(each.name for _, each in step_folders(folder))}
+    own = {metrics.FOLDER, leases.FOLDER, rollbacks.FOLDER, *(each.name for _, each in step_folders(folder))}
     warn_of_rest(folder, [name for name in run.names if name not in own and names.is_foreign(name)])
     done: set[str] = set()
     # A trainer's retention may delete steps meanwhile. It has then saved others, which the next round copies.
@@ -39,6 +39,8 @@ def copy_run(folder: Folder, target: Folder, overwrite: bool, recheck: bool) -> 
                 done.add(each.name)
             yield outcome._replace(step=step)
         if all(each.name in done for each in due.values()):
+            for rollback in run.rollbacks:
+                rollback.record_in(target)
             return _warn_if_ahead(run, list_run(target))
         run = list_run(folder)
     raise NotFoundError(

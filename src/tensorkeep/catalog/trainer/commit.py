@@ -14,11 +14,12 @@ from typing import Any
 
 from tensorkeep.catalog.trainer import record
 from tensorkeep.catalog.trainer.record import Chunks, Record, read_record
+from tensorkeep.catalog.trainer.rollbacks import rollbacks_in
 from tensorkeep.catalog.trainer.run import TrainerRun, identity_of, name_of, record_of, step_of
-from tensorkeep.errors import UnsupportedError
+from tensorkeep.errors import CheckpointError, UnsupportedError
 from tensorkeep.formats.common.location import Location
 from tensorkeep.formats.safetensors import Contents
-from tensorkeep.storage import FileWriter, Folder, owners
+from tensorkeep.storage import FileWriter, Folder, litter, owners
 from tensorkeep.storage.local import REFUSED
 
 _WORK = re.compile(rf"_tensorkeep-[0-9a-f]{{16}}-{owners.SIGNATURE.pattern}")
@@ -36,9 +37,13 @@ def new_work_name() -> str:
 
 
 class NewCheckpoint:
-    """A checkpoint that is put together in `folder`, inside the folder `work` of the run."""
+    """A checkpoint that is put together in `folder`, inside the folder `work` of the run.
 
-    def __init__(self, run: Folder, work: str, step: int) -> None:
+    `rollbacks` is how many of those the run had when the job began.
+    """
+
+    def __init__(self, run: Folder, work: str, step: int, rollbacks: int = 0) -> None:
+        self._rollbacks = rollbacks
         self.run, self.work, self.step = run, run.child(work), step
         self.folder = self.work.child(name_of(step))
         self._files: dict[str, Chunks] = {}
@@ -58,6 +63,10 @@ class NewCheckpoint:
         files = _synced_files(self.folder, self._files)
         self.folder.write(record.NAME, Record(save_id, files, later).encoded())
         self.folder.sync()
+        if self.is_rolled_back():
+            raise CheckpointError(
+                f"Cannot save step {self.step}: {self.run} has been rolled back. Start this job again."
+            )
         final, replaced = self.run.child(self.folder.name), self.work.child(_REPLACED)
         if is_replacing := self.run.has(final.name):
             self._keep_other_files(final)
@@ -70,6 +79,10 @@ class NewCheckpoint:
         if is_replacing:  # Half deleted, it must not be recovered.
             os.rename(replaced.path, self.work.child("deleted").path)
         _remove(self.work)
+
+    def is_rolled_back(self) -> bool:
+        """Says whether the run has been rolled back since the job began."""
+        return len(rollbacks_in(self.run)) > self._rollbacks
 
     def _keep_other_files(self, old: Folder) -> None:
         """Takes over what a user or a callback has put into the folder that is being replaced."""
@@ -127,7 +140,11 @@ def _synced_files(folder: Folder, known: Mapping[str, Chunks]) -> dict[str, Chun
 
 def _files_in(folder: Folder, prefix: str = "") -> Iterator[tuple[str, Location]]:
     for name in folder.names():
-        if prefix + name in (record.NAME, record.STATE) or owners.is_temporary(name):
+        if (
+            prefix + name in (record.NAME, record.STATE)
+            or owners.is_temporary(name)
+            or litter.is_incidental(name)
+        ):
             continue
         if os.path.isdir(folder.child(name).path):
             yield from _files_in(folder.child(name), f"{prefix}{name}/")

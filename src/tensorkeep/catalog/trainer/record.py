@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.formats.common.files import File
 from tensorkeep.formats.common.location import Location
-from tensorkeep.native import manifest
+from tensorkeep.native import documents, manifest
 from tensorkeep.native.checks import CHECKSUM_BYTES, checksum, damaged, parsing, require
 from tensorkeep.storage import FileReader, Folder
+from tensorkeep.storage.litter import size_finding
 from tensorkeep.storage.open_files import Damage
 from tensorkeep.tree.entry import CHUNK_BYTES
 
@@ -66,11 +67,11 @@ class Record(NamedTuple):
 def read_record(folder: Folder) -> Record:
     """Returns a checkpoint's record. Raises `CorruptError` if it is missing or damaged."""
     try:
-        data = folder.read(NAME)
+        data = documents.read_sealed(folder, NAME)
     except (FileNotFoundError, NotADirectoryError):
         raise damaged(folder, f"{NAME} is missing") from None
-    if not manifest.is_sealed(data):
-        raise damaged(folder, f"{NAME} fails its checksum")
+    if not documents.is_sealed(data):
+        raise damaged(folder, documents.finding(NAME, data))
     with parsing(folder, NAME):
         found: Any = json.loads(data)
         if found["version"] != manifest.VERSION:
@@ -87,7 +88,7 @@ class CheckedFile(File):
         super().__init__(file.at, reader)
         self._starts, self._checksums = [0, *accumulate(chunks.sizes)], chunks.checksums
         if self.size != self._starts[-1]:
-            raise Damage(f"{self.name} has {self.size} bytes instead of {self._starts[-1]}")
+            raise Damage(size_finding(self.name, reader, self._starts[-1]))
 
     def read_into(self, offset: int, data: memoryview) -> None:
         self.require(offset, len(data))

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import re
 from contextlib import suppress
 from typing import Any
 
-from tensorkeep.catalog.trainer import checkpoint
+from tensorkeep.catalog.trainer import checkpoint, rollbacks
 from tensorkeep.catalog.trainer.record import Record, read_record
-from tensorkeep.errors import CorruptError, NotFoundError
-from tensorkeep.formats.common import limits
+from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError
+from tensorkeep.formats.common.documents import parsed_file
 from tensorkeep.formats.common.location import Location
 from tensorkeep.native.checks import checksum, damaged, parsing
 from tensorkeep.storage import Folder
+from tensorkeep.storage.open_files import Damage
 from tensorkeep.util.steps import require_step
 
 TRAINER_STATE = "trainer_state.json"
 _STEP = re.compile(r"checkpoint-(\d{1,18})", re.ASCII)
+_MOST_LOGGED = 50_000_000  # numbers in its history. Its size is limited too.
 _BEING_WRITTEN = "checkpoint-is-incomplete.txt"  # The Trainer's own sign, in a save after SIGTERM.
 
 
@@ -42,9 +43,11 @@ def trainer_state(at: Location) -> dict[str, Any]:
     """Returns a checkpoint's `trainer_state.json`. Raises `CorruptError` if it is missing or malformed."""
     if TRAINER_STATE not in (at.names or ()):
         raise damaged(at.folder, f"{TRAINER_STATE} is missing")
-    limits.check_header(at.folder.status(TRAINER_STATE).size, TRAINER_STATE)
     with parsing(at.folder, TRAINER_STATE):
-        state = dict(json.loads(at.folder.read(TRAINER_STATE)))
+        try:
+            state = dict(parsed_file(at.inside(TRAINER_STATE), _MOST_LOGGED))
+        except Damage as error:
+            raise damaged(at.folder, error.finding) from None
         int(state["global_step"])
     return state
 
@@ -52,7 +55,7 @@ def trainer_state(at: Location) -> dict[str, Any]:
 def metrics_of(at: Location) -> dict[str, float]:
     """Returns the numbers that the Trainer had logged at the checkpoint's own step."""
     metrics: dict[str, float] = {}
-    with suppress(CorruptError), parsing(at.folder, TRAINER_STATE):
+    with suppress(CorruptError, UnsupportedError), parsing(at.folder, TRAINER_STATE):
         state = trainer_state(at)
         for line in state.get("log_history", ()):
             if line.get("step") == state["global_step"]:
@@ -75,7 +78,9 @@ def identity_of(at: Location) -> str:
     """Returns what tells a checkpoint from another that later gets the same name."""
     if record := record_of(at):
         return record.save_id
-    return checksum(at.folder.read(TRAINER_STATE)).hex() if TRAINER_STATE in (at.names or ()) else ""
+    with suppress(CorruptError, UnsupportedError):
+        return checksum(repr(trainer_state(at)).encode()).hex()
+    return ""
 
 
 class TrainerRun:
@@ -90,15 +95,23 @@ class TrainerRun:
         self.all = {step: found[step] for step in sorted(found) if found[step].names is not None}
         """Every folder of a step, ascending."""
         finished = {step: each for step, each in self.all.items() if is_finished(each)}
+        self.rollbacks = rollbacks.rollbacks_in(folder) if rollbacks.NAME in (names or at.names or ()) else []
         self.abandoned = self._abandoned_among(finished)
-        """The steps beyond one that was saved later, after going back or starting anew."""
+        """The steps beyond a rollback's, or beyond one that was saved later, as after starting anew."""
         self.steps = {step: each for step, each in finished.items() if step not in self.abandoned}
         """The others whose save has ended, ascending."""
 
-    @staticmethod
-    def _abandoned_among(finished: dict[int, Location]) -> set[int]:
-        records = filter(None, map(record_of, list(finished.values())[:-1]))
-        named = {pair for record in records for pair in record.abandons.items()}
+    def _abandoned_among(self, finished: dict[int, Location]) -> set[int]:
+        rollback = self.rollbacks[-1] if self.rollbacks else rollbacks.Rollback(0, 0, {})
+        named = {
+            (name, each) for name, each in rollback.present.items() if (step_of(name) or 0) > rollback.to
+        }
+        for at in list(finished.values())[:-1]:
+            if record := record_of(at):
+                # A rollback overrules what was saved before it, and so may bring an abandoned step back.
+                is_overruled = rollback.present.get(at.name) == record.save_id
+                pairs = record.abandons.items()
+                named.update(each for each in pairs if not is_overruled or each[0] != name_of(rollback.to))
         names = dict(named)
         return {
             step for step, at in finished.items() if at.name in names and (at.name, identity_of(at)) in named

@@ -14,6 +14,7 @@ from typing import Any
 from tensorkeep.errors import CorruptError, UnsupportedError, warn
 from tensorkeep.formats.common.location import Location
 from tensorkeep.storage import FileReader
+from tensorkeep.storage.litter import is_lfs_pointer
 from tensorkeep.storage.open_files import Damage, Extent, OpenFiles, announce
 from tensorkeep.tree.entry import Entry, Sink, Store, Tensor
 from tensorkeep.tree.nodes import Node, Tree
@@ -21,7 +22,6 @@ from tensorkeep.tree.stored import StoredCheckpoint
 from tensorkeep.tree.tiles import Tiled
 from tensorkeep.util.threads import Task, run_tasks
 
-LFS_POINTER = b"version https://git-lfs"
 _TASK_BYTES = 8 << 20
 _LARGE_COPY_BYTES = 4 << 20
 _MALFORMED = (
@@ -120,7 +120,7 @@ class Files(Store):
         self.time = max(self.time or 0, reader.time)
         self._locations.append(at)
         file = File(at, reader)
-        if len(LFS_POINTER) < file.size < 1024 and file.read(0, len(LFS_POINTER)) == LFS_POINTER:
+        if is_lfs_pointer(reader):
             raise lfs_error(at)
         return file
 
@@ -172,6 +172,10 @@ class Files(Store):
             if str(error).endswith("."):  # It is a whole message already, and not just a clause.
                 raise
             raise UnsupportedError(f"Cannot read {self._subject(tensor)}{self.at}: {error}.") from None
+        except MemoryError:
+            raise UnsupportedError(
+                f"Cannot read {self._subject(tensor)}{self.at}: it does not fit in memory."
+            ) from None
         except RecursionError:
             raise UnsupportedError(f"Cannot read {self.at}: it is nested too deeply.") from None
         except Damage as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from transformers import TrainerCallback
 
 from tensorkeep.catalog.trainer import commit
 from tensorkeep.catalog.trainer.checkpoint import MODEL
+from tensorkeep.catalog.trainer.rollbacks import rollbacks_in
 from tensorkeep.catalog.trainer.run import TRAINER_STATE, name_of
 from tensorkeep.distributed import Call
 from tensorkeep.errors import MismatchError, UnsupportedError
@@ -28,6 +30,8 @@ from tensorkeep.saving.save import save
 from tensorkeep.storage import locate
 from tensorkeep.util.collector import without_collector
 
+logger = logging.getLogger("tensorkeep")
+
 
 class TrainCall(TrainerCallback):  # type: ignore[misc]
     """It is the Trainer's first callback, so the others see it up to date."""
@@ -35,6 +39,7 @@ class TrainCall(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._args = trainer, trainer.args
         self._ranks = process_group_for(self._args.world_size > 1)
+        self._rollbacks = 0
         self._saved_step: int | None = None
         self._before_callbacks: tuple[str, dict[str, Any]] | None = None
         self.background = Background()
@@ -78,13 +83,16 @@ class TrainCall(TrainerCallback):  # type: ignore[misc]
 
     def _find(self, resume_from: Any) -> None:
         run = locate(self._args.output_dir)
-        if self._args.save_strategy != "no":
-            with self._call("the start of train()") as call:
+        with self._call("the start of train()") as call:
+            self._rollbacks = call.on_rank_zero(lambda: len(rollbacks_in(run)))
+            if self._args.save_strategy != "no":
                 call.on_rank_zero(lambda: commit.check_renames(run))
         if resume_from is True:
             self.found = resuming.newest_whole(run, self._call)
         elif resume_from:
             self.found = resuming.verified(os.path.expanduser(resume_from), self._call)
+        if self.found and self._ranks.rank == 0:
+            logger.info("Resuming step %d from %s.", self.found.trainer_state["global_step"], self.found.path)
         if self.found and self.found.notes and self.found.notes["only_model"]:
             raise UnsupportedError(
                 f"{self.found.path} was saved with save_only_model, so it has no optimizer to resume. "
@@ -139,7 +147,9 @@ class TrainCall(TrainerCallback):  # type: ignore[misc]
             return None  # That one resumes exactly, and one from within a step would not.
         assert self.base is not None
         call = self._call(f"the save of step {step}")
-        new = commit.NewCheckpoint(locate(run), call.on_rank_zero(commit.new_work_name), step)
+        new = commit.NewCheckpoint(
+            locate(run), call.on_rank_zero(commit.new_work_name), step, self._rollbacks
+        )
         notes = self.progress.notes(stops_epoch=trainer.control.should_epoch_stop)
         notes["only_model"] = args.save_only_model
         destination = TrainerDestination(new, self.base, notes, args.save_total_limit, not blocks, call.rank)

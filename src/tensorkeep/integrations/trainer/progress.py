@@ -107,8 +107,8 @@ class Progress:
                 f"{each.samples * each.accumulation} on {each.ranks}" for each in (sizes, self.sizes)
             )
             warn(
-                f"The samples of a step were {before} ranks, and are now {now}. Epoch {position.epoch} goes on "
-                f"after its first {done} samples{f', of which {again} come again' if again else ''}."
+                f"The samples of a step were {before} ranks, and are now {now}. Epoch {position.epoch} goes "
+                f"on after its first {done} samples{f', of which {again} come again' if again else ''}."
             )
 
     def go_to_stock(self, state: dict[str, Any]) -> None:

@@ -50,7 +50,7 @@ def newest_whole(run: Folder, new_call: NewCall) -> Found | None:
         commit.recover(run)
         listing = TrainerRun(run)
         if left := [at.name for step, at in listing.all.items() if step in listing.abandoned]:
-            warn(f"Passing over {first_few(left)} in {run}, since an earlier step has been saved after them.")
+            warn(f"Passing over {first_few(left)} in {run}, since the run has gone back to an earlier step.")
         steps = (at for step, at in listing.all.items() if at.names and step not in listing.abandoned)
         return [at.folder.path for at in steps]
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +20,8 @@ from tensorkeep.saving.capture import Capture
 from tensorkeep.saving.destinations import Destination
 from tensorkeep.saving.payload import Payload, assigned
 from tensorkeep.storage import Folder, sparing_the_cpu
+
+logger = logging.getLogger("tensorkeep")
 
 FILES = "files"
 """The key in the state under which the files of weights are captured, so that their ties are found."""
@@ -42,6 +46,7 @@ class TrainerDestination(Destination):
     rank: int
     files: dict[str, WeightFile] = field(default_factory=dict)
     best: str | None = None
+    started_at: float = field(default_factory=time.perf_counter)
 
     def assign(self, capture: Capture, call: Call) -> Payload:
         root: Any = capture.tree.root
@@ -63,9 +68,16 @@ class TrainerDestination(Destination):
                     self.new.write_weights(file, Contents(tensors, metadata))
             write_checkpoint(state, payload.writes(), self.metadata, call)
         call.on_rank_zero(lambda: self.new.commit(str(committed_id(state))))
+        if call.rank == 0:
+            logger.info(
+                "Saved step %d to %s, in %.3f s.", self.new.step, self, time.perf_counter() - self.started_at
+            )
 
     def clean_up(self, call: Call) -> None:
-        call.on_rank_zero(lambda: rotate(self.new.run, self.keep, self.new.step, self.best))
+        new = self.new
+        call.on_rank_zero(
+            lambda: None if new.is_rolled_back() else rotate(new.run, self.keep, new.step, self.best)
+        )
 
     def abandon(self) -> None:
         if self.rank == 0:
@@ -93,3 +105,5 @@ def rotate(folder: Folder, keep: int | None, latest: int | None, best: str | Non
         (step for step in run.all if step not in spared), key=lambda step: (is_of_use(step), step)
     )
     commit.delete(folder, [run.all[step].name for step in others[: len(run.all) - keep]])
+    for step in others[: len(run.all) - keep]:
+        logger.info("Deleted step %d of %s, since save_total_limit is %d.", step, folder, keep)
