@@ -1,5 +1,6 @@
 """The examples, killed for real."""
 
+import json
 import re
 import runpy
 import string
@@ -12,6 +13,7 @@ from helpers import ROOT, run_python
 from tiny_models import save_tiny_gpt
 
 import tensorkeep as tk
+from tensorkeep import cli
 
 needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL and SIGSTOP")
 
@@ -64,6 +66,20 @@ def test_sft_on_a_tiny_model_of_the_same_architecture(tmp_path):
     printed = run_demo("sft", f"--model={tmp_path}", "--steps=60", "--save-every=4")
     first, second = re.findall("generated '(Called when the instance.+)", printed)
     assert first == second
+
+
+def test_diverging_run_is_diagnosed_rolled_back_and_finished(tmp_path, capsys):
+    train, run = runpy.run_path(str(ROOT / "examples" / "diverging.py"))["train"], str(tmp_path / "run")
+    with pytest.warns(UserWarning, match="turned NaN"):
+        train(run, blocks=4, steps=500, highest_rate=10)
+    assert cli.main(["health", run, "--json"]) == 1
+    printed = capsys.readouterr().out
+    found = json.loads(printed[printed.index("{") :])
+    assert (found["first_bad_step"] - found["last_good_step"], found["keys"][0]) == (50, "model/0/up/weight")
+    assert cli.main(["rollback", run, "--to", "best", "--yes"]) == 0
+    train(run, blocks=4, steps=500, highest_rate=0.02)
+    assert float(capsys.readouterr().out.split()[-1]) < 0.05
+    assert cli.main(["health", run]) == 0
 
 
 def test_warm_starting_a_tiny_model_of_the_same_architecture(tmp_path, monkeypatch, capsys):

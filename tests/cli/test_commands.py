@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -9,20 +8,6 @@ from corpus import CASES, needs_corpus, path_of
 from helpers import assert_same, data_files, flip_bit, run_python
 
 import tensorkeep as tk
-from tensorkeep.cli import main
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, *more, status=0):
-        assert main([*line.split(), *map(str, more)]) == status
-        out, err = capsys.readouterr()
-        assert err.count("\n") <= 1 or not status
-        return json.loads(out, parse_constant=pytest.fail) if "--json" in line else out + err
-
-    return run
 
 
 def state_of(step):

@@ -13,7 +13,7 @@ import torch
 from helpers import ROOT
 from ranks import job
 from tiny_models import tiny_gpt
-from trainers import Stock, assert_same_run, assert_same_weights, crashed, steps_in, trained, with_lora
+from trainers import Stock, assert_same_run, assert_same_weights, crashed, on, steps_in, trained, with_lora
 
 import tensorkeep as tk
 from tensorkeep import cli
@@ -198,6 +198,25 @@ def test_prune_takes_a_damaged_step_and_never_the_last_whole_one(run, capsys):
     flip(run / "checkpoint-2/model.safetensors")
     assert command(capsys, "prune", run, "--yes")[0] == 1
     assert os.listdir(run) == ["checkpoint-2"]
+
+
+def test_rollback_is_heeded_by_the_next_resume_and_by_a_running_job(run, unbroken, capsys):
+    def latest():
+        return tk.open(run)["scheduler/last_epoch"].read()
+
+    def roll_back(*_):
+        assert command(capsys, "rollback", run, "--to", "2", "--yes")[0] == 0
+
+    with pytest.raises(tk.CheckpointError, match="rolled back"):
+        trained(run, resume=True, callbacks=[on("on_train_begin", roll_back)], save_total_limit=1, **OPTIONS)
+    assert (latest(), steps_in(run)) == (2, [2, 4])
+    assert command(capsys, "rollback", run, "--undo", "--yes")[0] == 0
+    assert latest() == 4
+    roll_back()
+    with pytest.warns(UserWarning, match="Passing over 'checkpoint-4'"):
+        assert_same_run(trained(run, resume=True, **OPTIONS), unbroken)
+    status, printed = command(capsys, "health", run, "--json")
+    assert (status, [each["step"] for each in json.loads(printed)["steps"]]) == (0, [2, 4, 6])
 
 
 def test_stock_folder_is_a_run_too(tmp_path, capsys):

@@ -22,7 +22,7 @@ from disks import MACHINE
 
 import tensorkeep as tk
 from tensorkeep import api, cli
-from tensorkeep.catalog.trainer import commit
+from tensorkeep.catalog.trainer import commit, rollbacks
 from tensorkeep.distributed import Call, ProcessGroup
 from tensorkeep.integrations.trainer.saving import TrainerDestination, WeightFile
 from tensorkeep.integrations.trainer.weights import Base
@@ -181,6 +181,15 @@ def pruned(root):
     return 0
 
 
+def roll_back(root):
+    command("rollback", place(root), "--to", 1, "--yes")
+
+
+def rolled_back(root):
+    version = saved_version(root)
+    return 3 if version == 1 and (place(root) / "step-00000002" / "manifest.json").exists() else version
+
+
 def reported(root):
     return saved_version(root) and 1 + bool(
         tk.CheckpointManager(place(root), keep_best=tk.Best("x")).best_step
@@ -263,6 +272,15 @@ def save_for_trainer_after_a_death(root, version):
     save_for_trainer(root, version, step=1)
 
 
+def roll_back_for_trainer(root):
+    (folder := LocalFolder(str(place(root)))).make()
+    rollbacks.record(folder, rollbacks.Rollback(1, 2, {}))
+
+
+def rolled_back_for_trainer(root):
+    return int(bool(rollbacks.rollbacks_in(LocalFolder(str(place(root))))))
+
+
 def write_unsynced(folder, name):
     with closing(folder.create(name, 0)) as file:
         file.write([memoryview(b'{"global_step": 1}')])
@@ -309,11 +327,13 @@ ORDEALS = {
     "two machines": Ordeal([partial(save_on_two_machines, version=each) for each in (1, 2)], saved_version),
     "metrics": Ordeal([*run(1), lambda root: tk.report_metrics(place(root), 1, {"x": 1})], reported),
     "prune": Ordeal([*run(2), damage_and_prune], pruned),
+    "rollback": Ordeal([*run(2), roll_back], rolled_back),
     "copy": Ordeal([partial(copy, version=each) for each in (1, 2)], saved_version),
     "lightning": Ordeal([partial(save_for_lightning, version=each) for each in (1, 2)], saved_version),
     "trainer": Ordeal(
         [*(partial(save_for_trainer, version=each) for each in (1, 2)), add_as_a_callback], trainer_version
     ),
+    "trainer's rollback": Ordeal([roll_back_for_trainer], rolled_back_for_trainer),
     "trainer after a death": Ordeal(
         [partial(save_for_trainer, version=1), partial(save_for_trainer_after_a_death, version=2)],
         trainer_version,
