@@ -132,7 +132,7 @@ def test_damaged_stock_checkpoint_is_passed_over(tmp_path, unbroken, name, harm)
     harm(tmp_path / "checkpoint-4" / name)
     with pytest.warns(UserWarning, match="Passing over checkpoint-4"):
         assert_same_weights(trained(tmp_path, resume=True, **OPTIONS).model, unbroken.model)
-    assert "optimizer.pt" not in os.listdir(tmp_path / "checkpoint-4")
+    assert "rng_state.pth" not in os.listdir(tmp_path / "checkpoint-4")
 
 
 def test_kill_in_the_first_stock_save_starts_anew(tmp_path, unbroken):

@@ -358,8 +358,8 @@ class ResumableLoader(Generic[Batch]):
         """
         if self._restored and has_persistent_workers(self.loader):
             if self._epoch:
-                with parts.undisturbed():
-                    self._new_iterator()
+                with parts.undisturbed():  # accelerate's own iterator would start nothing before a fetch.
+                    iter(getattr(self.loader, "base_dataloader", self.loader))
             elif getattr(self.loader, "_iterator", None) is not None:
                 self.loader._iterator = None  # type: ignore[attr-defined]
 

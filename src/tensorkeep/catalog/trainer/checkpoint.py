@@ -56,6 +56,8 @@ class TrainerFiles(Files):
         self.record: Record = read_record(at.folder)
         self.base: dict[str, str] = {}
         """The sample of each weight of the base model, by its key."""
+        self.notes: dict[str, Any] = {}
+        """What the subfolder's metadata says of the Trainer's loop."""
         self._files: dict[str, CheckedFile] = {}
 
     def read(self) -> StoredCheckpoint:
@@ -74,7 +76,8 @@ class TrainerFiles(Files):
         changes, spared = self._stand_ins(root.children[MODEL])
         self.time, self._tree = store.time, Tree(with_model(root, changes))
         self._tree.spared, self._tree.weights = spared, MODEL
-        return StoredCheckpoint(self._tree, self, format=FORMAT, path=str(self.at), metadata=state.metadata)
+        self.notes = state.metadata
+        return StoredCheckpoint(self._tree, self, format=FORMAT, path=str(self.at), metadata={})
 
     def _stand_ins(self, model: Node) -> tuple[dict[Node, Node | None], set[str]]:
         """Returns what replaces each stand-in, and all keys of the weights that are not stored."""

@@ -73,6 +73,9 @@ def table(tree: Tree, format: str, *, dotted: bool = False) -> dict[str, Tensor]
     tensors: dict[str, Tensor] = {}
     entries: dict[str, Entry] = {}
     for name, entry in paths(tree, dotted=dotted):
+        if name.endswith(roles.SUBCLASS_HEADER):
+            key = name.removesuffix(roles.SUBCLASS_HEADER)[:-1]
+            raise cannot_hold(format, key, "a tensor subclass, such as a weight that torchao has quantized")
         if entries.setdefault(name, entry) is not entry:
             raise cannot_hold(format, name, "two values under one name")
         try:

@@ -6,6 +6,7 @@
     saving.py    writes a `checkpoint-N` in the background, and deletes old ones
     weights.py   decides which of the model's tensors need not be stored with the state
     resuming.py  finds the newest whole checkpoint, and restores it
+    callbacks.py brings the callbacks back to where they were
 
 `catalog/trainer/` has the folders themselves.
 """

@@ -20,7 +20,7 @@ from tensorkeep.frameworks import process_group_for
 from tensorkeep.integrations.trainer import resuming
 from tensorkeep.integrations.trainer.progress import Progress, Sizes
 from tensorkeep.integrations.trainer.saving import FILES, TrainerDestination, rotate
-from tensorkeep.integrations.trainer.weights import Base
+from tensorkeep.integrations.trainer.weights import Base, is_peft
 from tensorkeep.objects.by_rank import PerRank
 from tensorkeep.run.loading.replay import SKIP_IT
 from tensorkeep.run.random_state import RandomState
@@ -31,6 +31,9 @@ from tensorkeep.storage import locate
 from tensorkeep.util.collector import without_collector
 
 logger = logging.getLogger("tensorkeep")
+
+# Without these files, the stock Trainer would go on with a new optimizer. Loading them fails, with this name.
+_NOT_FOR_THE_STOCK_TRAINER = b"\x80\x02ctensorkeep\nResume_this_checkpoint_with_TrainerMixin\n."
 
 
 class TrainCall(TrainerCallback):  # type: ignore[misc]
@@ -49,6 +52,8 @@ class TrainCall(TrainerCallback):  # type: ignore[misc]
         """It is noted once the model is prepared, just before the state is restored."""
         self.unlogged: PerRank[Any] = PerRank(None)
         """The summed loss since the last log, and the step of that log."""
+        self.generations: PerRank[Any] = PerRank(None)
+        """What a trainer of trl has generated and will train on again, with its count of batches."""
 
     def _call(self, label: str) -> Call:
         return self._ranks.call(label, self._args.ddp_timeout)
@@ -87,10 +92,13 @@ class TrainCall(TrainerCallback):  # type: ignore[misc]
             self._rollbacks = call.on_rank_zero(lambda: len(rollbacks_in(run)))
             if self._args.save_strategy != "no":
                 call.on_rank_zero(lambda: commit.check_renames(run))
+        adapters = (
+            list(getattr(self._trainer.model, "peft_config", ())) if is_peft(self._trainer.model) else []
+        )
         if resume_from is True:
-            self.found = resuming.newest_whole(run, self._call)
+            self.found = resuming.newest_whole(run, self._call, adapters)
         elif resume_from:
-            self.found = resuming.verified(os.path.expanduser(resume_from), self._call)
+            self.found = resuming.verified(os.path.expanduser(resume_from), self._call, adapters)
         if self.found and self._ranks.rank == 0:
             logger.info("Resuming step %d from %s.", self.found.trainer_state["global_step"], self.found.path)
         if self.found and self.found.notes and self.found.notes["only_model"]:
@@ -116,6 +124,10 @@ class TrainCall(TrainerCallback):  # type: ignore[misc]
         state = {MODEL: trainer.model, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         if scaler := getattr(trainer.accelerator, "scaler", None):
             state["scaler"] = scaler
+        if getattr(self._args, "sync_ref_model", False) and getattr(trainer, "ref_model", None) is not None:
+            state["reference"] = trainer.ref_model
+        if hasattr(self._args, "num_iterations"):
+            state["generations"] = self.generations
         return state | {"data": self.progress.data, "loss": self.unlogged, "random": RandomState()}
 
     def resume(self, base: Base) -> None:
@@ -126,7 +138,7 @@ class TrainCall(TrainerCallback):  # type: ignore[misc]
             check_types(state, self._ranks.size)
         if self.found and self.found.notes:
             if not self.progress.restores_data:
-                del state["data"], state["loss"]
+                state = {name: state[name] for name in state if name not in ("data", "loss", "generations")}
             resuming.restore_state(self.found.path, state, base, self._call("the resume"))
             self.progress.keep_random_state()
 
@@ -138,7 +150,13 @@ class TrainCall(TrainerCallback):  # type: ignore[misc]
 
     @without_collector
     def save(
-        self, run: str, save_as_usual: Callable[[TrainerDestination], None], loss: Any, *, blocks: bool
+        self,
+        run: str,
+        save_as_usual: Callable[[TrainerDestination], None],
+        loss: Any,
+        notes: dict[str, Any],
+        *,
+        blocks: bool,
     ) -> str | None:
         """Saves the present step, and returns its path. `save_as_usual` writes the Trainer's own files."""
         self.background.wait()
@@ -150,13 +168,16 @@ class TrainCall(TrainerCallback):  # type: ignore[misc]
         new = commit.NewCheckpoint(
             locate(run), call.on_rank_zero(commit.new_work_name), step, self._rollbacks
         )
-        notes = self.progress.notes(stops_epoch=trainer.control.should_epoch_stop)
+        notes = notes | self.progress.notes(stops_epoch=trainer.control.should_epoch_stop)
         notes["only_model"] = args.save_only_model
         destination = TrainerDestination(new, self.base, notes, args.save_total_limit, not blocks, call.rank)
         with call.guarded(), destination:
             new.folder.make(durably=False)
             self._note_best(run)
             save_as_usual(destination)
+            if call.rank == 0 and not args.save_only_model:
+                for name in ("optimizer.pt", "scheduler.pt"):
+                    new.folder.write(name, _NOT_FOR_THE_STOCK_TRAINER)
             if trainer.state.best_model_checkpoint == new.folder.path:
                 trainer.state.best_model_checkpoint = os.path.join(run, name_of(step))
                 if args.should_save:
@@ -171,9 +192,9 @@ class TrainCall(TrainerCallback):  # type: ignore[misc]
     def _note_best(self, run: str) -> None:
         """Names an earlier best checkpoint, which the Trainer will not find beside the new folder."""
         state = self._trainer.state
-        if state.best_global_step and os.path.isdir(
-            best := os.path.join(run, name_of(state.best_global_step))
-        ):
+        name = name_of(state.best_global_step or 0)
+        is_noted = os.path.basename(state.best_model_checkpoint or "") == name
+        if state.best_global_step and not is_noted and os.path.isdir(best := os.path.join(run, name)):
             state.best_model_checkpoint = best
 
     def expect_changes(self, path: str) -> None:

@@ -5,22 +5,25 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import send_to_device
 from transformers import Trainer, TrainerCallback
 
 from tensorkeep import api
 from tensorkeep.catalog.trainer.checkpoint import recognises
 from tensorkeep.errors import UnsupportedError
 from tensorkeep.formats.common.location import Location
+from tensorkeep.integrations.trainer import resuming
 from tensorkeep.integrations.trainer.call import TrainCall
+from tensorkeep.integrations.trainer.callbacks import is_stopped, restore_callbacks
 from tensorkeep.integrations.trainer.progress import Sizes
 from tensorkeep.integrations.trainer.saving import TrainerDestination, WeightFile
-from tensorkeep.integrations.trainer.weights import Base
+from tensorkeep.integrations.trainer.weights import Base, is_peft
 from tensorkeep.run.loading.options import length_of
 from tensorkeep.storage import locate
 
@@ -47,6 +50,7 @@ class TrainerOverrides(Trainer):  # type: ignore[misc]
 
     __call: TrainCall | None = None
     __work: str | None = None  # the folder that the stock Trainer takes for `output_dir` during a save
+    __loading: str | None = None  # the stock checkpoint whose weights were last loaded
     __is_finished = __loop_is_saving = False
 
     def __init__(self, model: Any = None, args: Any = None, *arguments: Any, **options: Any) -> None:
@@ -90,8 +94,12 @@ class TrainerOverrides(Trainer):  # type: ignore[misc]
     ) -> tuple[int, int]:
         """Returns the epoch to begin with, and how many of its batches are done."""
         super()._init_training_state(max_steps, steps_per_epoch, epochs, *arguments, **options)
-        position = self.__running().progress.position
-        self.__is_finished = self.state.global_step >= max_steps
+        call, callbacks = self.__running(), self.callback_handler.callbacks
+        if call.found:
+            self.state.best_model_checkpoint = resuming.best_of(call.found)
+            restore_callbacks(callbacks, self.state.stateful_callbacks)
+        position = call.progress.position
+        self.__is_finished = self.state.global_step >= max_steps or bool(call.found and is_stopped(callbacks))
         if self.__is_finished and (position.is_closed or not position.batches):
             return epochs, 0
         if self.__is_finished or position.is_used_up:  # What follows the epoch's last step is still to come.
@@ -119,8 +127,26 @@ class TrainerOverrides(Trainer):  # type: ignore[misc]
     def _prepare_for_training(self, *arguments: Any, **options: Any) -> tuple[Any, Any]:
         model, _ = super()._prepare_for_training(*arguments, **options)
         if not (call := self.__running()).base:
-            call.resume(_base_of(self.model))
+            self.__resume(call)
         return model, call.progress.data
+
+    def __resume(self, call: TrainCall) -> None:
+        # Persistent workers draw a seed when they start, which those of the saved run had done.
+        for name in ((call.found and call.found.notes) or {}).get("started_loaders", ()):
+            if self.args.dataloader_persistent_workers and self.args.dataloader_num_workers:
+                with suppress(KeyError, TypeError, ValueError):  # The program no longer has that dataset.
+                    loader = self.get_eval_dataloader(None if name == "eval" else name)
+                    iter(getattr(loader, "base_dataloader", loader))
+        call.resume(_base_of(self.model))
+        if call.generations.obj:
+            self._step, self._buffered_inputs = send_to_device(call.generations.obj, self.args.device)
+
+    def __unused_generations(self) -> Any:
+        """Returns what GRPO and its like have generated, if they will train on it after this step."""
+        if getattr(self, "_buffered_inputs", None) is None or not hasattr(self.args, "num_iterations"):
+            return None
+        is_used_up = self._step % (self.args.steps_per_generation * self.args.num_iterations) == 0
+        return None if is_used_up else (self._step, self._buffered_inputs)
 
     def __restore_unlogged_loss(self, call: TrainCall) -> None:
         """Makes the next logged loss the mean over the same steps as in an unbroken run."""
@@ -131,25 +157,25 @@ class TrainerOverrides(Trainer):  # type: ignore[misc]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *arguments: Any, **options: Any) -> None:
         if not _is_ours(resume_from_checkpoint):
+            self.__loading = resume_from_checkpoint
             super()._load_from_checkpoint(resume_from_checkpoint, *arguments, **options)
         elif not self.__call or self.__call.base:  # A resume restores the model together with the rest.
             self.__restore_model(resume_from_checkpoint)
 
     def __restore_model(self, path: str) -> None:
         call = self.__call or TrainCall(self)
-        call.restore_model(path, call.base or _base_of(self.model))
+        call.restore_model(path, _base_of(self.model))
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
         """Also takes the weights of a stock checkpoint that `save_pretrained` has renamed or split."""
-        call = self.__call
-        if call and call.found and not call.base and load_result.unexpected_keys:
-            api.warm_start(call.found.path, self.model)
+        if self.__loading and load_result.unexpected_keys:
+            api.warm_start(self.__loading, self.model)
         else:
             super()._issue_warnings_after_load(load_result)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if self.__call:
-            self.__call.resume(_base_of(self.model))
+            self.__resume(self.__call)
         if not _is_ours(checkpoint):
             super()._load_optimizer_and_scheduler(checkpoint)
 
@@ -161,6 +187,7 @@ class TrainerOverrides(Trainer):  # type: ignore[misc]
         if _is_ours(self.state.best_model_checkpoint):
             self.__restore_model(self.state.best_model_checkpoint)
         else:
+            self.__loading = self.state.best_model_checkpoint
             super()._load_best_model()
         if self.__call:
             self.__call.keep_only_the_best(self._get_output_dir(self._trial))
@@ -192,7 +219,9 @@ class TrainerOverrides(Trainer):  # type: ignore[misc]
 
         blocks = not self.__loop_is_saving or _is_read_at_once(self)
         loss = self._tr_loss.item(), self._globalstep_last_logged
-        path = call.save(self._get_output_dir(trial), save_small_files, loss, blocks=blocks)
+        call.generations.obj = self.__unused_generations()
+        notes = {"started_loaders": list(getattr(self, "_eval_dataloaders", ()))}
+        path = call.save(self._get_output_dir(trial), save_small_files, loss, notes, blocks=blocks)
         if path and blocks and self.__loop_is_saving:
             call.expect_changes(path)
         if path and self.args.push_to_hub:
@@ -229,9 +258,7 @@ def _is_ours(path: str | None) -> bool:
 
 
 def _base_of(model: Any) -> Base:
-    inner = getattr(model, "_orig_mod", model)
-    is_peft = isinstance(inner, getattr(sys.modules.get("peft"), "PeftModel", ()))
-    return Base(model, has_adapter=is_peft or getattr(inner, "_hf_peft_config_loaded", False))
+    return Base(model, has_adapter=is_peft(model) or getattr(model, "_hf_peft_config_loaded", False))
 
 
 def _is_overridden(obj: Any, method: str) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,12 +15,14 @@ from tensorkeep.catalog.trainer.checkpoint import MODEL, TrainerFiles
 from tensorkeep.catalog.trainer.run import TrainerRun, is_finished, trainer_state
 from tensorkeep.distributed import Call
 from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError, first_few, warn
+from tensorkeep.formats.common.documents import parsed_file
 from tensorkeep.formats.common.location import Location
 from tensorkeep.integrations.trainer.weights import Base
 from tensorkeep.native.checks import damaged
 from tensorkeep.restoring.policies import Strict
 from tensorkeep.restoring.restore import restore
 from tensorkeep.storage import Folder, locate
+from tensorkeep.storage.open_files import Damage
 from tensorkeep.tree.nodes import children_of
 
 NewCall = Callable[[str], Call]
@@ -43,7 +46,7 @@ class Found(NamedTuple):
     notes: dict[str, Any] | None  # Its metadata. One of the stock Trainer has none.
 
 
-def newest_whole(run: Folder, new_call: NewCall) -> Found | None:
+def newest_whole(run: Folder, new_call: NewCall, adapters: Collection[str]) -> Found | None:
     """Returns the checkpoint to resume from, or `None` for a new run. Only rank 0 lists, and warns."""
 
     def candidates() -> list[str]:
@@ -59,7 +62,7 @@ def newest_whole(run: Folder, new_call: NewCall) -> Found | None:
     damage = []
     for path in reversed(paths):
         try:
-            return verified(path, new_call)
+            return verified(path, new_call, adapters)
         except CorruptError as error:
             if call.rank == 0:
                 warn(f"Passing over {locate(path).name}. {error}")
@@ -71,10 +74,11 @@ def newest_whole(run: Folder, new_call: NewCall) -> Found | None:
     return None
 
 
-def verified(path: str, new_call: NewCall) -> Found:
+def verified(path: str, new_call: NewCall, adapters: Collection[str] = ()) -> Found:
     """Reads every byte of a checkpoint, which the ranks divide. Raises `CorruptError` if it is damaged.
 
     This comes first, since the Trainer cannot go back to another checkpoint once it has begun with one.
+    `adapters` names those of the model.
     """
     with new_call(f"the check of {locate(path).name}") as call:
         at, notes = Location(locate(path), ""), None
@@ -84,25 +88,46 @@ def verified(path: str, new_call: NewCall) -> Found:
             with checkpoint.read(at) as stored:
                 assert isinstance(stored.store, TrainerFiles)
                 stored.store.verify(slice(call.rank, None, call.size))
-                notes = stored.metadata
+                notes = stored.store.notes
         elif call.rank == 0:
-            _verify_stock(at)
+            _verify_stock(at, adapters, call.size)
         return Found(path, trainer_state(at), notes)
 
 
-def _verify_stock(at: Location) -> None:
+def _verify_stock(at: Location, adapters: Collection[str], ranks: int) -> None:
     """Checks what can be checked. Only the files of `torch.save` have checksums."""
     if not is_finished(at):
         raise damaged(at.folder, "its save never finished")
-    names = at.names or []
-    adapters = [each for name in names for each in at.inside(name).names or () if each.startswith("adapter_")]
-    lacking = [what for what, name in _STOCK_PARTS.items() if not any(map(name.fullmatch, names + adapters))]
+    homes = {name: at if name == "default" else at.inside(name) for name in adapters}
+    folders = [at, *(home for home in homes.values() if home is not at)]
+    files = [folder.inside(name) for folder in folders for name in folder.names or ()]
+    lacking = [what for what, name in _STOCK_PARTS.items() if not any(name.fullmatch(f.name) for f in files)]
     if lacking:
         only_model = "" if len(lacking) < 3 else ", as after save_only_model"
         raise damaged(at.folder, f"it has no {' and no '.join(lacking)}{only_model}")
-    for name in names:
-        if at.inside(name).head is not None and any(each.fullmatch(name) for each in _STOCK_PARTS.values()):
-            _verify_stock_file(at.inside(name))
+    for name, home in homes.items():
+        if not any(map(_STOCK_PARTS["weights"].fullmatch, home.names or ())):
+            raise damaged(at.folder, f"it has no weights of the adapter {name!r}")
+    for file in files:
+        if file.name in ("config.json", "adapter_config.json"):
+            _verify_config(file)
+        elif file.head is not None and any(each.fullmatch(file.name) for each in _STOCK_PARTS.values()):
+            _verify_stock_file(file)
+    names = {file.name for file in files}
+    wanted = [f"rng_state_{rank}.pth" for rank in range(ranks)] if ranks > 1 else ["rng_state.pth"]
+    if missing := [name for name in wanted if name not in names]:
+        # Only a run of several ranks numbers these files, so a lone one has lost its fellows.
+        numbered = {name for name in names if name.startswith("rng_state_")}
+        if numbered and numbered != {f"rng_state_{rank}.pth" for rank in range(max(2, len(numbered)))}:
+            raise damaged(at.folder, "the random state of one of its ranks is missing")
+        warn(f"{at.name} has no {first_few(missing)}, so the random numbers will not be the same.")
+
+
+def _verify_config(at: Location) -> None:
+    try:
+        parsed_file(at)
+    except Damage as error:
+        raise damaged(at.parent, error.finding) from None
 
 
 def _verify_stock_file(at: Location) -> None:
@@ -116,6 +141,23 @@ def _verify_stock_file(at: Location) -> None:
         check_complete(stored)
         if stored.store.unchecked is None:
             stored.store.verify()
+
+
+def best_of(found: Found) -> str | None:
+    """Returns where the best checkpoint so far is now. The run may have moved since it noted the path."""
+    if not (noted := found.trainer_state.get("best_model_checkpoint")):
+        return None
+    logged = found.trainer_state.get("log_history", [])
+    for path in (os.path.join(os.path.dirname(found.path.rstrip(os.sep)), os.path.basename(noted)), noted):
+        if os.path.isdir(path):
+            try:
+                theirs = trainer_state(Location(locate(path), "")).get("log_history", [])
+            except CorruptError:
+                return str(path)  # Its load will say so.
+            if repr(theirs) == repr(logged[: len(theirs)]):  # Otherwise it belongs to another run.
+                return str(path)
+    warn(f"The best checkpoint so far, {noted}, is gone. Only a better one will be loaded at the end.")
+    return None
 
 
 def restore_state(path: str, state: dict[str, Any], base: Base, call: Call) -> None:

@@ -64,7 +64,9 @@ class TrainerDestination(Destination):
         with sparing_the_cpu(self.is_in_background):
             with call.guarded():
                 for file, (_, metadata) in self.files.items():
-                    tensors = {name: each for (home, name), each in payload.beside.items() if home == file}
+                    # In the library's own order, the same weights give the same file if it writes them again.
+                    names = sorted(name for home, name in payload.beside if home == file)
+                    tensors = {name: payload.beside[file, name] for name in names}
                     self.new.write_weights(file, Contents(tensors, metadata))
             write_checkpoint(state, payload.writes(), self.metadata, call)
         call.on_rank_zero(lambda: self.new.commit(str(committed_id(state))))

@@ -5,6 +5,7 @@ Those are the ones that the Trainer's files of weights have, and the frozen base
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,26 +18,51 @@ from tensorkeep.errors import MismatchError, first_few
 from tensorkeep.frameworks import active_adapters
 from tensorkeep.saving.capture import Capture
 from tensorkeep.state.walk import StateWalk
-from tensorkeep.tree import adapter_names
+from tensorkeep.tree import adapter_names, roles
 from tensorkeep.tree.entry import Tensor
-from tensorkeep.tree.nodes import Node, Tree, join
+from tensorkeep.tree.nodes import Branch, Node, Tree, join
 from tensorkeep.tree.pretrained import PEFT, Record, record_of
 from tensorkeep.tree.ranks import common_edges
 
 _PART_BYTES = 16 << 10
+# Where PEFT keeps a module that it trains a copy of. It is often a new head, which differs by launch.
+_REPLACED_MODULE = "/original_module/"
 
 
-def _tensors_of(model: Node, own: Mapping[Any, Any]) -> dict[str, Tensor]:
-    """Returns the model's tensors under each of their keys, except those that each rank has for itself."""
-    edges = common_edges(model, own.__contains__)
-    return {join(MODEL, key): node for key, node in edges if isinstance(node, Tensor) and node not in own}
+def _tensors_of(model: Node, own: Mapping[Any, Any]) -> dict[str, Any]:
+    """Returns the model's tensors under each of their keys, except those that each rank has for itself.
+
+    A tensor subclass counts as one tensor, since its parts mean something only together.
+    """
+    found = common_edges(model, lambda node: node in own or _is_subclass(node))
+    return {
+        join(MODEL, key): node
+        for key, node in found
+        if (isinstance(node, Tensor) or _is_subclass(node)) and node not in own
+    }
 
 
-def _sample(tensor: Tensor) -> str:
+def is_peft(model: Any) -> bool:
+    """Says whether the model is a `PeftModel`, compiled or not."""
+    return isinstance(getattr(model, "_orig_mod", model), getattr(sys.modules.get("peft"), "PeftModel", ()))
+
+
+def _is_subclass(node: Node) -> bool:
+    return isinstance(node, Branch) and node.role == roles.TORCH_SUBCLASS
+
+
+def _parts_of(node: Node) -> list[Any]:
+    return [part for _, part in common_edges(node) if isinstance(part, Tensor)]
+
+
+def _sample(tensor: Any) -> str:
     """Returns a hash of the first, middle and last bytes, after a word that says what they are a part of.
 
     Hashing all of a base model would take longer than the save.
     """
+    if _is_subclass(tensor):
+        words, hashes = zip(*(_sample(each).split(" ") for each in _parts_of(tensor)), strict=True)
+        return f"{'+'.join(words)} {xxh3_64(''.join(hashes).encode()).hexdigest()}"
     part = "whole"
     if isinstance(tensor, ShardedPlace):
         if not tensor.tiles:
@@ -57,19 +83,24 @@ class Base:
 
     def __init__(self, model: Any, *, has_adapter: bool) -> None:
         self._samples: dict[str, str] = {}
+        self._frozen: set[str] = set()
         if has_adapter:
             walk = StateWalk(model, active_adapters(), saving=False)
             learning = {id(each) for each in model.parameters() if each.requires_grad}
-            self._samples = {
-                key: _sample(tensor)
-                for key, tensor in _tensors_of(walk.root, walk.per_rank).items()
-                if id(tensor.target) not in learning and tensor.has_values  # type: ignore[attr-defined]
-            }
+            for key, tensor in _tensors_of(walk.root, walk.per_rank).items():
+                if all(part.has_values for part in _parts_of(tensor)):
+                    self._samples[key] = _sample(tensor)
+                    if id(tensor.target) not in learning and _REPLACED_MODULE not in key:
+                        self._frozen.add(key)
 
-    def sample_if_unchanged(self, key: str, tensor: Tensor) -> str | None:
-        """Returns the sample of a frozen tensor that is still as the program made it, and else `None`."""
-        sample = self._samples.get(key)
-        return sample if sample and sample == _sample(tensor) else None
+    def unchanged(self, tensors: Mapping[str, Any]) -> dict[str, str]:
+        """Returns the samples of the frozen tensors that are still as the program made them.
+
+        Those of one layer count together, since a quantized weight cannot be restored without its scales.
+        """
+        now = {key: _sample(tensors[key]) for key in self._frozen & tensors.keys()}
+        changed = {key.rpartition("/")[0] for key in now if now[key] != self._samples[key]}
+        return {key: sample for key, sample in now.items() if key.rpartition("/")[0] not in changed}
 
     def check(self, stored: Mapping[str, str], path: str) -> None:
         """Raises unless this is the base that a checkpoint has left out. Other shards are not compared."""
@@ -110,13 +141,12 @@ def without_known(capture: Capture, files: Mapping[Any, Tensor], base: Base, cal
         homes = {tensor: list(label) for label, tensor in files.items()}
         trained = {tensor for updater in walk.updaters for tensor in updater.tensors()}
         record, found = record_of(walk.root.children[MODEL]), {}
+        samples = base.unchanged(tensors)
         for key, tensor in tensors.items():
             if tensor in homes:
                 found[key] = homes[tensor]
-            elif tensor in trained or _goes_with_adapter(record, key):
-                continue
-            elif sample := base.sample_if_unchanged(key, tensor):
-                found[key] = [sample]
+            elif key in samples and trained.isdisjoint(_parts_of(tensor)):
+                found |= {} if _goes_with_adapter(record, key) else {key: [samples[key]]}
         return found
 
     changes: dict[Node, Node | None] = {node: node for node in walk.per_rank}

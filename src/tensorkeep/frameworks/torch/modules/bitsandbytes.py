@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import math
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -25,6 +26,11 @@ def is_settings(name: str) -> bool:
     return _SETTINGS in name
 
 
+def has_no_fixed_shape(name: str) -> bool:
+    """Says whether it names the settings, or the scales, which an evaluation on a CPU transposes."""
+    return is_settings(name) or name.endswith("weight.absmax")
+
+
 class QuantizedWeight:
     """The weight of one quantized layer. `scales` names all else that `state_dict()` gives for it."""
 
@@ -43,6 +49,9 @@ class QuantizedWeight:
             stored, live = _shape_in(taken[name]), list(self._layer.weight.quant_state.shape)
             if stored != live:
                 return dict.fromkeys(filled, f"a weight of {stored} is stored, but the state has {live}")
+            scales, blocks = taken[f"{self.name}.absmax"], self._layer.weight.quant_state.absmax.numel()
+            if not isinstance(scales, Tensor) or math.prod(scales.shape) != blocks:
+                return dict.fromkeys(filled, "it was quantized with another block size")
         return {}
 
     def put(self, values: Mapping[str, Any]) -> None:

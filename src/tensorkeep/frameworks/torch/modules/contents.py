@@ -122,7 +122,7 @@ class ModuleContents:
             submodule.children[rest] = place
             is_open = type(value) is not torch.nn.Parameter and (
                 rest == private.EXTRA_STATE
-                or bitsandbytes.is_settings(name)
+                or bitsandbytes.has_no_fixed_shape(name)
                 or attributes.is_open_state(submodule.target, rest)
             )
             self.places[name] = submodule.takers[rest] = AnyValue(place) if is_open else place
