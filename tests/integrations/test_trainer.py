@@ -243,8 +243,9 @@ def test_folder_has_the_stock_files_of_the_model(tmp_path, model):
     trained(tmp_path / "b", Stock, model=model, parts=parts, max_steps=2)
     ours, stock = (tmp_path / name / "checkpoint-2" for name in "ab")
     assert set(os.listdir(ours)) ^ set(os.listdir(stock)) == {
-        *("tensorkeep", "tensorkeep.json"),
-        *("optimizer.pt", "scheduler.pt", "rng_state.pth"),
+        "tensorkeep",
+        "tensorkeep.json",
+        "rng_state.pth",
     }
     assert_same_weights(type(trainer.model).from_pretrained(ours), trainer.model)
     assert set(tk.open(ours / "model.safetensors")) == set(tk.open(stock / "model.safetensors"))

@@ -56,7 +56,7 @@ def cut(path):
 @pytest.mark.parametrize("harm", [flip, cut, os.remove])
 def test_damage_to_any_file_is_found(run, harm):
     files = files_in(run / "checkpoint-4")
-    assert len(files) == 9
+    assert len(files) == 11
     for path in files:
         data = path.read_bytes()
         harm(path)
@@ -250,7 +250,7 @@ def test_stored_run_of_format_1_resumes(tmp_path):
     resumed, unbroken = launch(tmp_path / "a"), launch(tmp_path / "b")
     resumed.train(resume_from_checkpoint=True)
     unbroken.train()
-    assert tk.open(tmp_path / "a", step=1).metadata["position"]["batches"] == 1
+    assert tk.open(tmp_path / "a/checkpoint-1/tensorkeep").metadata["position"]["batches"] == 1
     torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
 
 
@@ -275,7 +275,7 @@ def train_until_killed(rank, folder, calls):
 @pytest.mark.processes
 @pytest.mark.slow
 def test_killed_run_ends_as_an_unbroken_one(tmp_path):
-    for calls in (14, 33):
+    for calls in (18, 41):
         assert job(1, train_until_killed, tmp_path / "a", calls)[0].status == -signal.SIGKILL
         for step in steps_in(tmp_path / "a"):
             tk.verify(tmp_path / f"a/checkpoint-{step}")

@@ -25,7 +25,7 @@ from tensorkeep.steps.folder import position_of, step_folders
 from tensorkeep.steps.metrics import Metrics
 from tensorkeep.steps.pruning import reasons_to_keep
 from tensorkeep.steps.signs import lost_steps
-from tensorkeep.storage import Folder, PathLike, locate_parent
+from tensorkeep.storage import Folder, PathLike, litter, locate_parent
 
 
 class Listed(NamedTuple):
@@ -66,7 +66,8 @@ def _own_steps(folder: Folder) -> list[Listed]:
     lost = lost_steps(run)
     for step, each in step_folders(folder, run.names):
         if each.name in run.unfinished:
-            listed.append(Listed(step, each.path, "damaged" if each.name in lost else "unfinished"))
+            if not is_vacated(each):
+                listed.append(Listed(step, each.path, "damaged" if each.name in lost else "unfinished"))
         elif run.abandons(position_of(each.path)) and (found := check_step(each, check_complete)):
             listed.append(_listed(step, found, "abandoned"))
     if folder.is_remote:  # Every step has objects of its own there.
@@ -74,6 +75,12 @@ def _own_steps(folder: Folder) -> list[Listed]:
     listed.sort(key=lambda each: position_of(each.path))
     added = space.added(space.statuses(folder.child(os.path.basename(each.path))) for each in listed)
     return [each._replace(added=size) for each, size in zip(listed, added, strict=True)]
+
+
+def is_vacated(step: Folder) -> bool:
+    """Says whether a deleted step's folder has stayed only for what Git or an editor had put there."""
+    names = Location(step, "").names
+    return bool(names) and all(map(litter.is_incidental, names or ()))
 
 
 def _trainer_steps(run: TrainerRun) -> list[Listed]:

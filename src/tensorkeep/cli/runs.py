@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from tensorkeep.catalog.checking import Checked, verify_path
-from tensorkeep.catalog.listing import Listed, listing
+from tensorkeep.catalog.listing import Listed, is_vacated, listing
 from tensorkeep.catalog.opening import steps_of
 from tensorkeep.cli import DAMAGED, output
 from tensorkeep.errors import warn
@@ -81,7 +81,8 @@ def _warn_of_other_steps(path: str) -> None:
     if not steps_of(path):
         return
     run = list_run(locate(path))
-    if (others := len(step_folders(run.folder, run.names)) - len(run.steps)) > 0:
+    vacated = sum(is_vacated(run.folder.child(name)) for name in run.unfinished)
+    if (others := len(step_folders(run.folder, run.names)) - len(run.steps) - vacated) > 0:
         warn(f"{output.counted(others, 'abandoned or unfinished step')} of {path} left out. See `ls`.")
 
 

@@ -49,7 +49,7 @@ class Reader(PieceStore):
     """The store of an open checkpoint in our own format. It finds each tensor's bytes by the indexes."""
 
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
-        self._folder = folder
+        self.folder = folder
         self.save_id: str = manifest["id"]
         self.time = float(manifest["time"])
         self._indexes = [
@@ -104,11 +104,11 @@ class Reader(PieceStore):
         except Damage as bad:
             # Only the first writer's files are held open from the start, so another's may be gone without any
             # damage.
-            if self.writers > 1 and peek_id(self._folder) != self.save_id:
+            if self.writers > 1 and peek_id(self.folder) != self.save_id:
                 raise NotFoundError(
-                    f"The checkpoint {self._folder} was replaced or deleted while it was open. Open it again."
+                    f"The checkpoint {self.folder} was replaced or deleted while it was open. Open it again."
                 ) from None
-            raise damaged(self._folder, self._describe(bad.finding, bad.tensors)) from None
+            raise damaged(self.folder, self._describe(bad.finding, bad.tensors)) from None
 
     def _describe(self, finding: str, tensors: Sequence[Any], limit: int = 8) -> str:
         """Adds the keys of the affected tensors to a finding."""
@@ -141,7 +141,7 @@ class Reader(PieceStore):
         name = names.index_name(self.save_id, writer)
         size = self._indexes[writer][0]
         try:
-            with closing(self._folder.open(name)) as file:
+            with closing(self.folder.open(name)) as file:
                 is_near = file.size <= max(size + 64, documents.MOST_UNCHECKED_BYTES)
                 data = documents.as_written(file.read(0, file.size if is_near else 4096))
         except FileNotFoundError:
@@ -154,7 +154,7 @@ class Reader(PieceStore):
         """Opens a writer's data files, and tells each of its tensors where its pieces are."""
         name, data = names.index_name(self.save_id, writer), self.index_of(writer)
         files = []
-        with parsing(self._folder, name):
+        with parsing(self.folder, name):
             index = json.loads(data)
             nodes = self._nodes + self._own_nodes(index["own"], writer) if "own" in index else self._nodes
             owners = [_tensors_in(record, nodes, writer) for record in index["files"]]
@@ -181,7 +181,7 @@ class Reader(PieceStore):
     def _open(self, name: str) -> FileReader | None:
         """Opens a data file at once, so that its values outlive the checkpoint. Returns `None` if missing."""
         with suppress(FileNotFoundError):
-            return self._open_files.open(self._folder, name)
+            return self._open_files.open(self.folder, name)
         return None
 
     def check(self, tensors: Sequence[StoredTensor]) -> None:
@@ -197,13 +197,13 @@ class Reader(PieceStore):
 
     def _run_requests(self, requests: list[Task]) -> None:
         """Runs the requests: side by side if each waits for a server, and otherwise one by one."""
-        run_tasks(requests, on_threads=self._folder.is_remote)
+        run_tasks(requests, on_threads=self.folder.is_remote)
 
     def reads(self, pairs: Sequence[tuple[StoredTensor, Sink]]) -> list[Task]:
         with self.reporting():
             for tensor, _ in pairs:
                 self.locate(tensor)
-            if self._folder.is_remote:
+            if self.folder.is_remote:
                 announce(
                     (file.check_size(), offset, stop - start)
                     for tensor, _ in pairs
@@ -243,7 +243,7 @@ class Reader(PieceStore):
         for each in found:
             affected[each.finding] += each.tensors
         if affected:
-            raise damaged(self._folder, *(self._describe(*item, 1000) for item in sorted(affected.items())))
+            raise damaged(self.folder, *(self._describe(*item, 1000) for item in sorted(affected.items())))
 
 
 def _tensors_in(record: Any, nodes: list[Any], writer: int) -> list[StoredTensor]:

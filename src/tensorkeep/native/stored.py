@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 import numpy as np
 
 from tensorkeep.native.data_reader import DataFile, Piece
+from tensorkeep.storage import Folder
 from tensorkeep.tree.derived import respecified
 from tensorkeep.tree.dtypes import bytes_of
 from tensorkeep.tree.entry import Spec, Store, Tensor
@@ -18,6 +19,8 @@ from tensorkeep.tree.tiles import Tile, Tiled
 
 class PieceStore(Store):
     """What a stored tensor needs of the `Reader` that has made it."""
+
+    folder: Folder
 
     def locate(self, tensor: StoredTensor) -> DataFile:
         """Returns the tensor's first file. This may read its writer's index, and raise `Damage`."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from tensorkeep.catalog.health.series import Member
 from tensorkeep.catalog.opening import open_stored
 from tensorkeep.errors import CorruptError, NotFoundError
-from tensorkeep.native.stored import StoredTensor
+from tensorkeep.native.stored import PieceStore, StoredTensor
 from tensorkeep.storage import locate
 from tensorkeep.tree.derived import holds_floats
 from tensorkeep.tree.dtypes import Array, bytes_of
@@ -54,7 +55,7 @@ class Measured(NamedTuple):
 def measure_all(series: Sequence[Member]) -> Iterator[Measured]:
     """Yields each checkpoint in turn, but none that its run deletes meanwhile.
 
-    In our own format, a tensor with the checksums that it had in the step before is not read again.
+    In our own format, a tensor in a file that is shared with the step before is not read again.
     """
     known: dict[Hashable, Measure] = {}
     for number, member in enumerate(series, 1):
@@ -93,7 +94,8 @@ def _measures(
 ) -> tuple[dict[str, Measure], dict[Hashable, Measure]]:
     """Returns the measure of each key, and that of each part of a tensor by its identity."""
     parts = {key: _parts_of(each) for key, each in stored.items() if _is_measured(each)}  # type: ignore[arg-type]
-    identities = {part: _identity_of(part) for some in parts.values() for part in some}
+    file_identity = cache(_file_identity)
+    identities = {part: _identity_of(part, file_identity) for some in parts.values() for part in some}
     new = {identity: part for part, identity in identities.items() if identity not in known}
     sums = {identity: _Sums(part) for identity, part in new.items()}
     by_store: dict[Store, list[tuple[Tensor, Sink]]] = defaultdict(list)
@@ -119,8 +121,15 @@ def _parts_of(tensor: Tensor) -> list[Tensor]:
     return [tensor]
 
 
-def _identity_of(tensor: Tensor) -> Hashable:
-    """Returns what is equal for tensors that are known to have the same values."""
+def _file_identity(store: PieceStore, name: str) -> Hashable:
+    try:
+        return store.folder.status(name).identity
+    except FileNotFoundError:
+        return store  # Reading it will say what is wrong.
+
+
+def _identity_of(tensor: Tensor, file_identity: Callable[[PieceStore, str], Hashable]) -> Hashable:
+    """Returns what is equal for tensors that are the same stored bytes. Another copy may be damaged."""
     if not isinstance(tensor, StoredTensor):
         return tensor
     with tensor.store.reporting():
@@ -128,7 +137,8 @@ def _identity_of(tensor: Tensor) -> Hashable:
             file.expected(first, -((start - stop) // tensor.spec.chunk_bytes))
             for start, stop, file, _, first in tensor.pieces
         )
-    return tensor.dtype, checksums
+        places = tuple((file_identity(tensor.store, file.name), at) for _, _, file, at, _ in tensor.pieces)
+    return tensor.dtype, checksums, places
 
 
 class _Sums:

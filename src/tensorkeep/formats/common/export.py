@@ -28,16 +28,19 @@ class Output:
         if len(self._buffer) + len(data) < _BUFFER_BYTES:
             self._buffer += data
         else:
-            self._file.write([memoryview(self._buffer), memoryview(data)])
-            self._buffer = bytearray()
+            self._file.write([self._take_buffer(), memoryview(data)])
         return len(data)
 
     def tell(self) -> int:
         return self._size
 
     def flush(self) -> None:
-        self._file.write([memoryview(self._buffer)])
-        self._buffer = bytearray()
+        self._file.write([self._take_buffer()])
+
+    def _take_buffer(self) -> memoryview:
+        """Replaces the buffer before it is written, since an error would keep it from growing again."""
+        taken, self._buffer = self._buffer, bytearray()
+        return memoryview(taken)
 
 
 class Export:

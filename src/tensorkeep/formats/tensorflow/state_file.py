@@ -15,7 +15,8 @@ from typing import NamedTuple
 from tensorkeep.formats.common.location import Location
 
 _MOST_BYTES = 16 << 20
-_FIELD = re.compile(r"[ \t]*(model_checkpoint_path|all_model_checkpoint_paths)[ \t]*:(.*)")
+# No path is longer than this, and looking for the quotes in a huge line would take gigabytes.
+_FIELD = re.compile(r"[ \t]*(model_checkpoint_path|all_model_checkpoint_paths)[ \t]*:(.{0,65536})$")
 _QUOTED = re.compile(r""""((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'""")
 # These are a word processor's quotes, in Unicode or in cp1252.
 _CURLY_QUOTED = re.compile(r"[\u201c\udc93](.*)[\u201d\udc94]")
