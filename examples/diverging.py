@@ -33,7 +33,7 @@ def train(directory: str, blocks: int, steps: int, highest_rate: float) -> None:
 
     with tk.CheckpointManager(directory, every_steps=50, keep_last=20, keep_best=tk.Best("loss")) as manager:
         for step in range(manager.resume(state) + 1, steps + 1):
-            optimizer.param_groups[0]["lr"] = min(0.01 * 1.0125**step, highest_rate)
+            optimizer.param_groups[0]["lr"] = min(0.01 * 1.018**step, highest_rate)
             inputs = torch.randn(64, 16)
             loss = torch.nn.functional.mse_loss(model(inputs), torch.tanh(inputs @ teacher))
             optimizer.zero_grad()
