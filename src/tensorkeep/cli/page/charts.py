@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from tensorkeep.cli.page.curves import Curve
 from tensorkeep.cli.page.findings import Findings
-from tensorkeep.cli.page.markup import legend, note, picture, text
+from tensorkeep.cli.page.markup import heading, legend, note, picture, text
 from tensorkeep.tree.dtypes import Array
 
 MOST_CHARTS = 24
@@ -31,7 +31,7 @@ def charts(found: Findings) -> str:
     """Returns the section of the metrics."""
     if not found.curves:
         hint = "No metrics were saved or logged. Pass metrics={'loss': ...} to the manager's save."
-        return f"<h2>Metrics</h2>{note(hint)}"
+        return heading("Metrics") + note(hint)
     drawn = dict(islice(found.curves.items(), MOST_CHARTS))
     with matplotlib.style.context("default"):  # A user's own settings may ask for LaTeX, or for white text.
         figures = [
@@ -48,7 +48,7 @@ def charts(found: Findings) -> str:
         (_BAD, "✕", "NaN or infinite"),
         (_BAD, "▲", "off the scale"),
     ]
-    section = f'<h2>Metrics</h2>{legend(signs)}<div class="charts">{"".join(figures)}</div>'
+    section = f'{heading("Metrics")}{legend(signs)}<div class="charts">{"".join(figures)}</div>'
     if rest := list(found.curves)[MOST_CHARTS:]:
         section += note(f"Only {MOST_CHARTS} metrics are drawn. These are not: {', '.join(rest)}")
     if any(each.logged.shape[1] + each.saved.shape[1] > 2 * _STRETCHES for each in drawn.values()):
@@ -72,7 +72,9 @@ def _chart(curve: Curve, found: Findings, is_wide: bool) -> bytes:
     axes.grid(axis="y", color="#eee")
     axes.tick_params(labelsize=9)
     axes.set_xlabel("step", fontsize=9, labelpad=1)
-    axes.xaxis.set_major_locator(MaxNLocator(10 if is_wide else 5, integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(
+        MaxNLocator(12 if is_wide else 6, steps=[1, 2, 5], integer=True, min_n_ticks=1)
+    )
     axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:.0f}"))
     figure.savefig(file := io.BytesIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date"]))
     return file.getvalue()

@@ -13,13 +13,13 @@ from matplotlib.image import imsave
 from tensorkeep.cli.output import counted
 from tensorkeep.cli.page.findings import Findings
 from tensorkeep.cli.page.grids import Grid
-from tensorkeep.cli.page.markup import legend, note, picture, text
+from tensorkeep.cli.page.markup import heading, id_of, legend, note, picture, text
 from tensorkeep.cli.page.rows import Row
 from tensorkeep.tree.dtypes import Array
 
 # The colours of changes are spaced evenly over these factors, since both 1% and 1000 times can be news.
 _FACTORS = (1, 1.01, 1.1, 2, 10, 1000)
-_CHANGE_LABELS = ("÷1000", "÷10", "÷2", "÷1.1", "÷1.01", "1", "×1.01", "×1.1", "×2", "×10", "×1000")  # noqa: RUF001
+_CHANGE_LABELS = ("/1000", "/10", "/2", "-9%", "-1%", "0", "+1%", "+10%", "2x", "10x", "1000x")
 _BAD, _ZERO, _NO_VALUE = (0, 0, 0, 255), (255, 255, 255, 255), (0, 0, 0, 0)
 _AXIS_CHARACTERS = 36  # that fit along a map, with room between the labels
 
@@ -27,15 +27,16 @@ _AXIS_CHARACTERS = 36  # that fit along a map, with room between the labels
 def heat_maps(found: Findings, sections: dict[str, list[Row]]) -> str:
     """Returns the sections of the heat maps."""
     if not sections:
-        return f"<h2>Norms</h2>{note('No tensor of floats was read, so there are no norms to draw.')}"
+        return f"{heading('Norms')}{note('No tensor of floats was read, so there are no norms to draw.')}"
     grid = found.norms.grid(found.health.steps)
     width = min(max(len(row.label) for rows in sections.values() for row in rows) + 9, 72)
-    first_bad, parts = set(found.first_bad_keys), []
+    first_bad = set(found.first_bad_keys)
+    parts: list[str] = []
     for title, rows in sections.items():
         merged = grid.merged([found.norms.rows[key] for key in row.keys] for row in rows)
         labels = (_label(row, anchor_of(title, n), first_bad) for n, row in enumerate(rows))
         parts.append(
-            f"<h2>{title}</h2>{_explanation(found, rows, is_first=not parts)}"
+            f"{heading(title)}{_explanation(found, rows, is_first=not parts)}"
             f'<div class="maps" style="--label:{width}ch;--rows:{len(rows)}">'
             f"{_maps(merged, _axis(found), ''.join(labels))}</div>"
         )
@@ -44,7 +45,7 @@ def heat_maps(found: Findings, sections: dict[str, list[Row]]) -> str:
 
 def anchor_of(title: str, number: int) -> str:
     """Returns the id of the list of a row's keys."""
-    return f"{title.split()[0].lower()}-{number}"
+    return f"{id_of(title)}-{number}"
 
 
 def _explanation(found: Findings, rows: list[Row], is_first: bool) -> str:

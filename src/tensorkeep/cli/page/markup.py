@@ -15,6 +15,16 @@ def text(value: object) -> str:
     return html.escape(printable(str(value)))
 
 
+def id_of(title: str) -> str:
+    """Returns what links to a section name it by."""
+    return title.split()[0].lower()
+
+
+def heading(title: str) -> str:
+    """Returns the heading of a section."""
+    return f'<h2 id="{id_of(title)}">{title}</h2>'
+
+
 def note(sentences: str) -> str:
     """Returns a paragraph that explains a figure."""
     return f'<p class="note">{text(sentences)}</p>'

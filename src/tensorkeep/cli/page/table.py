@@ -6,12 +6,12 @@ import os
 from contextlib import suppress
 from datetime import datetime
 
-from tensorkeep.catalog.health.verdict import StepHealth
+from tensorkeep.catalog.health.verdict import Jump, StepHealth
 from tensorkeep.catalog.listing import Listed
 from tensorkeep.cli import output
 from tensorkeep.cli.page.curves import importance
 from tensorkeep.cli.page.findings import Findings
-from tensorkeep.cli.page.markup import note, text
+from tensorkeep.cli.page.markup import heading, note, text
 
 MOST_STEPS = 5000
 _MOST_METRICS = 6
@@ -23,7 +23,7 @@ def table(found: Findings) -> str:
     steps: list[tuple[Listed, StepHealth | None]] = [*zip(found.steps, found.health.steps, strict=True)]
     steps += [(each, None) for each in found.others]
     steps.sort(key=lambda each: (each[0].step or 0, each[1] is not None))
-    section = "<h2>Steps</h2>"
+    section = heading("Steps")
     if len(steps) > MOST_STEPS:
         section += note(f"These are the latest {MOST_STEPS:,} of {len(steps):,}. `tensorkeep ls` has all.")
     names = [os.path.basename(each.path) for each, _ in steps]
@@ -45,12 +45,17 @@ def _row(step: Listed, health: StepHealth | None, name: str) -> str:
         ", ".join(step.kept) or "-",
         output.metrics({each: step.metrics[each] for each in names[:_MOST_METRICS]}) + more,
         f"{health.not_finite:,}" if health and not health.damage else "-",
-        f"{jump.norm / jump.before:.3g}x {jump.key}" if jump else "-",
+        factor(jump) if jump else "-",
         _time(step.time),
         "-" if step.size is None else output.size(step.size),
         name,
     ]
     return f'<tr class="{state}">{"".join(f"<td>{text(each)}</td>" for each in cells)}</tr>\n'
+
+
+def factor(jump: Jump) -> str:
+    """Returns text such as "2.5x model/bias"."""
+    return f"{jump.norm / jump.before:.3g}x {jump.key}"
 
 
 def _time(seconds: float | None) -> str:
