@@ -19,10 +19,13 @@ from tensorkeep.catalog.health.measures import Measure, Measured
 from tensorkeep.catalog.health.series import Events, Member, series_of
 from tensorkeep.catalog.health.verdict import health_of
 from tensorkeep.catalog.listing import Listed
+from tensorkeep.catalog.trainer import rollbacks
+from tensorkeep.catalog.trainer.run import TrainerRun, identity_of
 from tensorkeep.cli import main
 from tensorkeep.cli.page.findings import Findings, findings_on
 from tensorkeep.cli.page.grids import MOST_COLUMNS, Norms
 from tensorkeep.cli.page.rows import MOST_ROWS, sections_of
+from tensorkeep.storage import locate
 
 image = pytest.importorskip("matplotlib.image")
 pytestmark = pytest.mark.filterwarnings("ignore:.*turned NaN", "error::RuntimeWarning")
@@ -205,7 +208,8 @@ def test_a_trainers_history_is_drawn_with_what_was_abandoned():
     save(2, [4, 3.0])
     save(4, [4, 3.0, 9.0, 10.0])
     assert findings().curves["loss"].logged.tolist() == [[1, 2, 3, 4], [4, 3, 9, 10]]
-    assert main(["rollback", "run", "--to", "2", "--yes"]) == 0
+    present = {at.name: identity_of(at) for at in TrainerRun(locate("run")).all.values()}
+    rollbacks.record(locate("run"), rollbacks.Rollback(2, 4, present))
     save(3, [4, 3.0, 2.0])
     (name, curve), *others = findings().curves.items()
     assert (name, others, curve.logged[1].tolist()) == ("loss", [], [4, 3, 2])
@@ -355,8 +359,6 @@ def test_a_users_settings_are_neither_used_nor_changed():
 
 
 def test_a_run_and_its_page_in_a_bucket(s3):
-    from tensorkeep.storage import locate
-
     diverge(run := f"{s3.url}/run")
     assert main(["report", run, "-o", f"{s3.url}/pages/report.html"]) == 0
     assert locate(f"{s3.url}/pages").names() == ["report.html"]

@@ -112,10 +112,10 @@ def _plot(axes: Axes, line: Array, limit: float, is_abandoned: bool = False, is_
             marker="o" if is_shown.sum() <= _MOST_MARKS // 2 or not is_joined else "",
             markersize=3.5,
         )
-    alpha = 0.55 if is_abandoned else 1
-    _marks(axes, steps[~is_finite], 0.97, "x", _BAD, alpha)
-    _marks(axes, steps[is_finite & (values > limit)], 0.97, "^", _BAD, alpha)
-    _marks(axes, steps[is_finite & (values < -limit)], 0.06, "v", _BAD, alpha)
+    colour = _FAINT if is_abandoned else _BAD
+    _marks(axes, steps[~is_finite], 0.97, "x", colour)
+    _marks(axes, steps[is_finite & (values > limit)], 0.97, "^", colour)
+    _marks(axes, steps[is_finite & (values < -limit)], 0.06, "v", colour)
 
 
 def _thinned(steps: Array, values: Array) -> tuple[Array, Array]:
@@ -139,11 +139,11 @@ def _spaced(steps: Array) -> Array:
     return steps[np.unique(places, return_index=True)[1]]
 
 
-def _marks(axes: Axes, steps: Array, height: float, marker: str, colour: str, alpha: float = 1) -> None:
+def _marks(axes: Axes, steps: Array, height: float, marker: str, colour: str) -> None:
     """Marks steps at a fixed share of the chart's height."""
     if (steps := _spaced(steps)).size:
         heights, where = np.full(len(steps), height), axes.get_xaxis_transform()
-        axes.plot(steps, heights, marker, color=colour, alpha=alpha, markeredgewidth=1.4, transform=where)
+        axes.plot(steps, heights, marker, color=colour, markeredgewidth=1.4, transform=where)
 
 
 def _mark_events(axes: Axes, found: Findings) -> None:
