@@ -18,7 +18,8 @@ from tensorkeep.objects import registry
 # Child processes import the helpers and the tests by the same names as this one.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(SUPPORT), os.getenv("PYTHONPATH")]))
 # No test needs a hub, but importing bitsandbytes asks it for kernels, and trl reports each run to it.
-os.environ["HF_HUB_OFFLINE"] = "1"
+if not os.getenv("TENSORKEEP_REAL_MODEL"):  # which is for writing the manual
+    os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 def pytest_addoption(parser):

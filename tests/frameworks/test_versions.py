@@ -193,7 +193,7 @@ def test_its_adapter_is_never_imported_and_its_job_is_refused(path, framework, j
 def test_the_script_and_the_manual_follow_the_table(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     pinned = runpy.run_path(ROOT / "scripts" / "check_frameworks.py")["oldest"]()
-    page = (ROOT / "docs" / "versions.md").read_text("utf-8")
+    page = (ROOT / "docs" / "guide" / "versions.md").read_text("utf-8")
     for framework, (title, least) in versions.OLDEST.items():
         assert pinned[framework] == ".".join(map(str, versions.release_of(least)))
         assert f"| {title} | {least} |" in page

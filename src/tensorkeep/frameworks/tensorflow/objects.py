@@ -25,7 +25,7 @@ from tensorkeep.tree import roles
 from tensorkeep.tree.nodes import Branch, Node, join, role_of
 from tensorkeep.tree.values import SCALARS
 
-NOTE = "tensorflow"  # the note with what an export needs; docs/tensorflow-files.md lists its parts
+NOTE = "tensorflow"  # the note with what an export needs; docs/guide/tensorflow-files.md lists its parts
 MODULES = "TensorFlow's modules in a walk"
 
 STATELESS = (tf.data.Dataset, tf.types.experimental.Callable)
