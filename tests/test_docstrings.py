@@ -41,7 +41,9 @@ def test_every_argument_is_described(name):
     assert text
     arguments = text.partition("Args:\n")[2].partition("\n\n")[0]
     assert re.findall(r"^    \**(\w+):", arguments, re.MULTILINE) == parameters_of(name)
-    if parameters_of(name) and name != "PythonState.deserialize":  # which its class's example shows
+    is_a_member = name.partition(".")[0][0].isupper() and "." in name
+    # The example of its class shows `deserialize`.
+    if (parameters_of(name) or not is_a_member) and name != "PythonState.deserialize":
         assert ">>> " in text
 
 

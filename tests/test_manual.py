@@ -1,10 +1,14 @@
 """The manual's examples run and print what it shows, and its links lead somewhere."""
 
 import re
+import runpy
 
 import pytest
 from helpers import ROOT
 from manual import blocks_of, run_page
+
+import tensorkeep as tk
+import tensorkeep.integrations
 
 DOCS = ROOT / "docs"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
@@ -57,3 +61,15 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_reference_is_current_and_has_every_name():
+    for module in ("griffe", "keras", "lightning"):
+        pytest.importorskip(module)
+    script = runpy.run_path(str(ROOT / "scripts" / "reference.py"))
+    for page, make in script["PAGES"].items():
+        assert (DOCS / "reference" / page).read_text("utf-8") == make(), "Run scripts/reference.py."
+    names = {name for group in script["GROUPS"].values() for name in group.split()}
+    modules = {"presets": tk.presets, "testing": tk.testing, "integrations": tensorkeep.integrations}
+    inner = {f"{prefix}.{name}" for prefix, module in modules.items() for name in module.__all__}
+    assert names == set(tk.__all__) - modules.keys() | inner

@@ -7,23 +7,67 @@ from collections.abc import Sequence
 
 
 class CheckpointError(Exception):
-    """The base class of every error of tensorkeep."""
+    """The base class of every error of tensorkeep.
+
+    Example:
+        >>> try:
+        ...     tk.load("nothing")
+        ... except tk.CheckpointError:
+        ...     print("no checkpoint to use")
+        no checkpoint to use
+    """
 
 
 class NotFoundError(CheckpointError, FileNotFoundError):
-    """There is no checkpoint at that path or step."""
+    """There is no checkpoint at that path or step. It is also a `FileNotFoundError`.
+
+    Example:
+        >>> try:
+        ...     tk.load("nothing")
+        ... except tk.NotFoundError:
+        ...     print("starting anew")
+        starting anew
+    """
 
 
 class CorruptError(CheckpointError):
-    """A file of the checkpoint is damaged, cut short or missing."""
+    """A file of the checkpoint is damaged, cut short or missing.
+
+    Example:
+        >>> tk.save("checkpoint", {"w": np.ones(2)})
+        >>> with open("checkpoint/manifest.json", "a") as file:
+        ...     _ = file.write("damage")
+        >>> try:
+        ...     tk.verify("checkpoint")
+        ... except tk.CorruptError:
+        ...     print("damaged")
+        damaged
+    """
 
 
 class MismatchError(CheckpointError, AssertionError):
-    """The checkpoint does not fit the state."""
+    """The checkpoint does not fit the state. It is also an `AssertionError`.
+
+    Example:
+        >>> tk.save("checkpoint", {"w": np.ones(2)})
+        >>> try:
+        ...     tk.restore("checkpoint", {"w": np.ones(3)})
+        ... except tk.MismatchError:
+        ...     print("another shape")
+        another shape
+    """
 
 
 class UnsupportedError(CheckpointError):
-    """tensorkeep cannot work with this value, format or path."""
+    """tensorkeep cannot work with this value, format or path.
+
+    Example:
+        >>> try:
+        ...     tk.save("checkpoint", {"function": print})
+        ... except tk.UnsupportedError:
+        ...     print("cannot be stored")
+        cannot be stored
+    """
 
 
 def first_few(items: Sequence[object], limit: int = 8) -> str:

@@ -102,6 +102,9 @@ def _run_command(command):
         with pytest.MonkeyPatch.context() as patch:  # A new process would spend seconds on its imports.
             patch.setattr(sys, "argv", words[1:])
             patch.syspath_prepend(os.getcwd())
+            for file in Path().glob("*.py"):  # The page's own modules are imported anew by each script.
+                patch.setitem(sys.modules, file.stem, None)
+                del sys.modules[file.stem]
             output = _output_of(lambda: runpy.run_path(words[1], run_name="__main__"))
     else:
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])

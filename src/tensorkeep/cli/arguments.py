@@ -9,12 +9,19 @@ from functools import partial
 from typing import Any, NoReturn
 
 from tensorkeep.catalog.writing import format_named
-from tensorkeep.cli.examples import examples_of
+from tensorkeep.cli.examples import ending_of
 from tensorkeep.formats.registry import written_formats
 from tensorkeep.native.manifest import FORMAT
 from tensorkeep.util.spellings import Step, bytes_in, count_in, did_you_mean, step_in
 
 _AMBIGUOUS_DTYPES = {"f8": "float8_e4m3fn, float8_e5m2 or float64", "float": "float32 or float64"}
+_PATHS = {
+    "PATH": "a run's folder, or one checkpoint",
+    "A": "a checkpoint or a run",
+    "B": "the one to compare it with",
+    "SRC": "the checkpoint or run to read",
+    "DST": "the file or folder to write",
+}
 
 
 @dataclass
@@ -56,8 +63,7 @@ def parser() -> argparse.ArgumentParser:
         prog="tensorkeep",
         description="Looks into, compares, checks, converts and copies checkpoints of any format. "
         "A path may be an s3://, gs:// or az:// URL.",
-        epilog="The exit status is 0 for success, 1 for a difference, damage or a bad step, and 2 for a "
-        f"wrong call or an unreadable path.{examples_of('')}",
+        epilog=ending_of(""),
         formatter_class=_KeepingExamples,
     )
     commands = top.add_subparsers(required=True, metavar="COMMAND")
@@ -86,13 +92,13 @@ def _add_command(
         name,
         help=text,
         description=text,
-        epilog=examples_of(name),
+        epilog=ending_of(name),
         formatter_class=_KeepingExamples,
         allow_abbrev=False,
     )
     command.set_defaults(run=run)
     for path in paths:
-        command.add_argument(path.lower(), metavar=path)
+        command.add_argument(path.lower(), metavar=path, help=_PATHS[path])
     if has_step:
         command.add_argument(
             "--step", type=_step, help="of a run: a number, `best` or `latest`, which is the default"
@@ -143,7 +149,10 @@ def _add_report(commands: Any) -> None:
 
 def _add_rollback(commands: Any) -> None:
     text = "Make the next resume go on from an earlier step. Nothing is deleted."
-    rollback = _add_command(commands, "rollback", "rollback:rollback", text, "PATH", has_step=False)
+    rollback = _add_command(commands, "rollback", "rollback:rollback", text, has_step=False)
+    rollback.add_argument(
+        "path", metavar="RUN", help="the folder of a manager, or an output_dir of TrainerMixin"
+    )
     where = rollback.add_mutually_exclusive_group(required=True)
     where.add_argument(
         "--to", metavar="STEP", help="a number, also of an abandoned step, `best` or `last-good`"
@@ -181,8 +190,10 @@ def _add_views(command: argparse.ArgumentParser) -> None:
 def _add_average(commands: Any) -> None:
     text = "Write the mean of checkpoints, or of a run's last steps."
     average = _add_command(commands, "average", "convert:average", text)
-    average.add_argument("sources", metavar="SRC", nargs="+")
-    average.add_argument("-o", "--output", dest="dst", metavar="DST", required=True)
+    average.add_argument(
+        "sources", metavar="SRC", nargs="+", help="several checkpoints, or a run with --last"
+    )
+    average.add_argument("-o", "--output", dest="dst", metavar="DST", required=True, help=_PATHS["DST"])
     average.add_argument("--last", type=_count, metavar="N", help="the run's last N steps, up to --step")
     average.add_argument("--weights", type=float, nargs="+", metavar="W", help="one for each checkpoint")
     _add_output(average)
@@ -217,10 +228,18 @@ def _add_prune(commands: Any) -> None:
     rules = prune.add_argument_group(
         "rules, in place of those that the run was saved with; its best steps stay all the same"
     )
-    rules.add_argument("--keep-last", type=_count, metavar="N")
-    rules.add_argument("--keep-best", type=_best, action="append", metavar="METRIC[:COUNT][:min|max]")
-    rules.add_argument("--keep-every-steps", type=_count, metavar="N")
-    rules.add_argument("--keep-every-hours", type=float, metavar="HOURS")
+    rules.add_argument("--keep-last", type=_count, metavar="N", help="keep the N highest steps")
+    rules.add_argument(
+        "--keep-best",
+        type=_best,
+        action="append",
+        metavar="METRIC[:COUNT][:min|max]",
+        help="keep the best steps",
+    )
+    rules.add_argument("--keep-every-steps", type=_count, metavar="N", help="keep the steps that N divides")
+    rules.add_argument(
+        "--keep-every-hours", type=float, metavar="HOURS", help="keep steps that are this far apart"
+    )
 
 
 def _add_output(command: argparse.ArgumentParser) -> None:

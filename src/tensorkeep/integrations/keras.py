@@ -31,8 +31,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     A step is a batch. The callback saves when the manager is due, and at the end of an epoch, whose logs
     become the step's metrics. It stores the model with its optimizer, the global generators, the position in
     the data, the running metrics, and what callbacks such as `EarlyStopping` remember. It moves itself behind
-    the other callbacks, so that it saves what they have changed. docs/recipes/keras.md says which kinds of data
-    resume exactly.
+    the other callbacks, so that it saves what they have changed. The manual's recipe for Keras says which
+    kinds of data resume exactly.
 
     Args:
         manager: The `CheckpointManager` of the run.

@@ -81,7 +81,14 @@ class Status:
         return self._key_report().mismatched
 
     def assert_consumed(self) -> Status:
-        """Raises `MismatchError` if any key is missing, unused or mismatched."""
+        """Raises `MismatchError` if any key is missing, unused or mismatched.
+
+        Example:
+            >>> tk.save("checkpoint", {"a": np.ones(2), "b": np.ones(2)})
+            >>> status = tk.restore("checkpoint", {"a": np.zeros(2), "b": np.zeros(2)}, strict=False)
+            >>> status.assert_consumed().restored
+            ['a', 'b']
+        """
         key_report = self._key_report()
         return self._require(
             not (key_report.missing or key_report.unused or key_report.mismatched),
@@ -90,7 +97,14 @@ class Status:
         )
 
     def assert_existing_objects_matched(self) -> Status:
-        """Raises `MismatchError` if any key is missing or mismatched."""
+        """Raises `MismatchError` if any key is missing or mismatched.
+
+        Example:
+            >>> tk.save("checkpoint", {"a": np.ones(2), "b": np.ones(2)})
+            >>> status = tk.restore("checkpoint", {"a": np.zeros(2)}, strict=False)
+            >>> status.assert_existing_objects_matched().restored
+            ['a']
+        """
         key_report = self._key_report()
         return self._require(
             not (key_report.missing or key_report.mismatched),
@@ -99,7 +113,14 @@ class Status:
         )
 
     def assert_nontrivial_match(self) -> Status:
-        """Raises `MismatchError` if nothing but a save counter was restored."""
+        """Raises `MismatchError` if nothing but a save counter was restored.
+
+        Example:
+            >>> tk.save("checkpoint", {"a": np.ones(2), "b": np.ones(2)})
+            >>> status = tk.restore("checkpoint", {"a": np.zeros(2), "new": np.zeros(2)}, strict=False)
+            >>> status.assert_nontrivial_match().restored
+            ['a']
+        """
         key_report = self._key_report()
         has_matched = any(key not in key_report.trivial for key in key_report.restored)
         return self._require(has_matched, "Nothing was restored.", key_report)
@@ -122,7 +143,13 @@ class Status:
         return self
 
     def discard_pending(self) -> Status:
-        """Gives up the values that nothing has taken, and closes the checkpoint. They stay in `unused`."""
+        """Gives up the values that nothing has taken, and closes the checkpoint. They stay in `unused`.
+
+        Example:
+            >>> tk.save("checkpoint", {"a": np.ones(2), "b": np.ones(2)})
+            >>> tk.restore("checkpoint", {"a": np.zeros(2)}, strict=False).discard_pending().unused
+            ['b']
+        """
         if not isinstance(self._restore, KeyReport):
             self._restore.discard()
         return self

@@ -408,6 +408,13 @@ class CheckpointManager:
 
         Raises:
             CheckpointError: With `overlap`, the latest save was dropped. The next `maybe_save` still saves.
+
+        Example:
+            >>> manager = tk.CheckpointManager("run")
+            >>> manager.save(1, {"w": np.ones(2)})
+            >>> manager.wait()
+            >>> manager.last_save.step
+            1
         """
         self._wait_for_save()
         self._background.raise_if_dropped()
@@ -422,6 +429,13 @@ class CheckpointManager:
         Raises:
             SystemExit: One of `save_on_signals` has come since the last `maybe_save`.
             CheckpointError: The latest save has failed, or with `overlap` was dropped.
+
+        Example:
+            >>> manager = tk.CheckpointManager("run")
+            >>> manager.save(1, {"w": np.ones(2)})
+            >>> manager.close()
+            >>> manager.steps
+            [1]
         """
         self._shut_down()
         if self._caught:

@@ -10,7 +10,7 @@ To add a rule:
 2. Write a function like `_keep_last` that says which steps the rule keeps, and add a row to `_RULES`.
 3. Take the argument in `CheckpointManager` (run/manager.py), and the option in `tensorkeep prune`
    (cli/arguments.py and cli/prune.py). Both pass it to `Rules.checked`.
-4. Describe it in docs/guide/runs.md, docs/reference/api.md and docs/guide/command.md, and under `retention` in docs/format.md.
+4. Describe it in docs/guide/runs.md, and under `retention` in docs/format.md.
 
 Each manifest records the rules under their field names, so a name can never change. A rule that is a number
 needs no code for that; a class such as `Best` needs a line in `Rules.from_record`. An older release ignores a

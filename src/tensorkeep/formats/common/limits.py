@@ -1,4 +1,4 @@
-"""Limits on what a file may ask for. Each is well above any real file's, and docs/guide/formats.md lists them."""
+"""Limits on what a file may ask for. They are far above real files; docs/guide/formats.md lists them."""
 
 import math
 from collections.abc import Iterable
