@@ -65,6 +65,7 @@ def test_it_names_when_and_where(cli):
         ([NAN, NAN], (1, None, ["w"])),
         ([NAN * np.nan, NAN, np.ones(4)], (None, 3, [])),
         ([np.ones(4), INF, np.ones(4)], (2, 3, ["w"])),
+        ([INF, INF, np.full(4, np.inf)], (3, 2, ["w"])),
         ([np.zeros(0), np.full(2, 1e300)], (None, 2, [])),
         ([np.ones(1, ml_dtypes.bfloat16), np.full(1, np.nan, ml_dtypes.float8_e4m3fn)], (2, 1, ["w"])),
         ([np.ones(1, complex), np.full(1, complex(1, np.inf))], (2, 1, ["w"])),
@@ -79,6 +80,30 @@ def test_loss_that_turns_before_the_weights(cli):
     save_run("run", NIGHT, {10: {"loss": 1, "f1": math.nan}, 20: {"loss": math.inf}})
     assert verdict(cli("health run --json", status=1)) == (20, 10, ["model/second"])
     assert "where 'loss' is not finite" in cli("health run", status=1)
+
+
+@pytest.mark.parametrize(
+    ("added", "metrics", "bad"),
+    [
+        ({"moment": INF}, {}, 2),
+        ({"mask": MASK}, {}, None),
+        ({"loss": np.float32("nan")}, {"accuracy": 1}, 2),
+        ({"best_val_loss": math.inf}, {}, None),
+        ({}, {"val_nll": math.nan}, 2),
+        ({}, {"f1": math.nan}, None),
+    ],
+)
+def test_what_a_later_step_adds(cli, added, metrics, bad):
+    save_run("run", {1: {"w": np.ones(1)}, 2: {"w": np.ones(1)} | added}, {2: metrics})
+    assert cli("health run --json", status=int(bool(bad)))["first_bad_step"] == bad
+
+
+def test_names_that_count_in_thousands_or_not_at_all(cli):
+    for name in ("step_1k", "step_2k", "step_500", "best"):
+        tk.save(f"{name}.npz", {"w": np.ones(1)})
+    assert verdict(cli("health step_1k.npz step_2k.npz step_500.npz --json")) == (None, 2000, [])
+    assert "'best.npz' has no step" in cli("health best.npz step_1k.npz step_2k.npz", status=2)
+    assert "best.npz" in cli("health step_1k.npz best.npz")
 
 
 def test_infinity_is_bad_if_a_deleted_step_was_finite(cli, tmp_path):

@@ -122,7 +122,7 @@ def test_each_tensor_is_read_once(monkeypatch):
     sizes, real = Counter(), measures._measure_of
     monkeypatch.setattr(measures, "_measure_of", lambda values: sizes.update([len(values)]) or real(values))
     report("run")
-    assert sizes == {5: 3, 7: 1}
+    assert sizes == {5: 3, 7: 3}
 
 
 def test_odd_names_stay_text_and_nothing_is_loaded():

@@ -1,6 +1,7 @@
 """`tensorkeep rollback`."""
 
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -94,6 +95,37 @@ def test_job_that_has_just_committed_does_not_delete_the_step(cli, run):
 
     train("run", [50], keep_last=1, listeners=[RollsBack()], background=False)
     assert resumed() == (20, 20)
+
+
+def test_job_that_has_not_resumed_cannot_commit_over_it_either(cli, run):
+    manager = tk.CheckpointManager(run)
+    cli("rollback run --to 10 --yes")
+    with pytest.raises(tk.CheckpointError, match="rolled back to step 10"):
+        manager.save(50, state_of(50))
+
+
+def test_step_that_is_gone_since_is_named(cli, run):
+    cli("rollback run --to 20 --yes")
+    shutil.rmtree(run / "step-00000020")
+    with pytest.warns(UserWarning, match="rolled back to step 20, which is gone"):
+        assert resumed() == (10, 10)
+    shutil.rmtree(run / "step-00000010")
+    with pytest.raises(tk.NotFoundError, match="which is gone"):
+        tk.CheckpointManager(run).resume(state_of(0), init_from=print)
+    cli("rollback run --undo --yes")
+    assert resumed() == (40, 40)
+
+
+@pytest.mark.filterwarnings("ignore:.*turned NaN")
+def test_prune_spares_abandoned_steps_if_only_they_are_good(cli):
+    train("run", [10])
+    train("run", [20], add=np.nan)
+    cli("rollback run --to 10 --yes")
+    train("run", [15], keep_last=1)
+    cli("rollback run --undo --yes")
+    cli("prune run --yes")
+    cli("rollback run --to 15 --yes")
+    assert resumed() == (15, 15)
 
 
 def test_refusals_change_nothing(cli, run):

@@ -99,6 +99,21 @@ def test_values_of_the_standard_library():
     assert repr(state) == repr(saved)
 
 
+def test_run_that_was_rolled_back_twice():
+    assert tk.CheckpointManager(DATA / "rolled-back").steps == [1, 2]
+    assert tk.load(DATA / "rolled-back")["w"] == 2
+    assert tk.load(DATA / "rolled-back/step-00000002-branch-1-at-2")["w"] == 102
+
+
+def test_pytree_whose_names_are_in_its_auxiliary_data():
+    pytest.importorskip("jax")
+    named = runpy.run_path(str(DATA / "write_labels_and_rollbacks.py"))["Named"]
+    tk.restore(DATA / "labelled-pytree", state := {"node": named(a=np.zeros(1), b=np.zeros(1))})
+    assert state["node"].values == {"a": 1, "b": 2}
+    with pytest.raises(tk.MismatchError, match="were 'a', 'b', and are now 'b', 'a'"):
+        tk.restore(DATA / "labelled-pytree", {"node": named(b=np.zeros(1), a=np.zeros(1))})
+
+
 def test_arrays():
     loaded = tk.load(DATA / "arrays")
     has_string_dtype = hasattr(getattr(np, "dtypes", None), "StringDType")

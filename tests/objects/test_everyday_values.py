@@ -3,6 +3,7 @@
 import argparse
 import collections
 import datetime as dt
+import functools
 import random
 import re
 import sys
@@ -133,6 +134,21 @@ def test_settings_are_made_where_the_state_has_none(path, kind):
     tk.restore(path, state := {"first": make(rate=0.1, sizes=[]), "all": None})
     assert state["all"] == [saved]
     assert repr(state["all"]) == repr([saved])
+
+
+def test_cached_number_is_computed_from_the_restored_fields(path):
+    class Settings(pytest.importorskip("pydantic").BaseModel):
+        rate: float
+
+        @functools.cached_property
+        def doubled(self):
+            return 2 * self.rate
+
+    tk.save(path, {"settings": Settings(rate=0.25)})
+    live = Settings(rate=1)
+    assert live.doubled == 2
+    tk.restore(path, {"settings": live})
+    assert live.doubled == 0.5
 
 
 def test_empty_namespace_takes_all(path):

@@ -43,7 +43,7 @@ def plan_rollback(path: PathLike, to: str) -> Plan:
     at = Location(*locate_parent(path))
     if to.strip().lower().replace("_", "-") == "last-good":
         to = _last_good(path)
-    if at.names and (run := list_run(at.folder)).steps:
+    if at.names and ((run := list_run(at.folder)).steps or run.rollbacks):
         return _in_own_run(run, to)
     trainer = trainer_run(at)
     if trainer and checkpoint.recognises(trainer.choose(None)):
@@ -57,7 +57,9 @@ def plan_rollback(path: PathLike, to: str) -> Plan:
 def _last_good(path: PathLike) -> str:
     found = health_of(measure_all(series_of([path]))).last_good
     if found is None:
-        raise NotFoundError(f"No step of {path} is good. See `tensorkeep health`.")
+        raise NotFoundError(
+            f"No step of {path} is good. See `tensorkeep health`, and `ls` for abandoned steps."
+        )
     return str(found.step)
 
 
@@ -81,16 +83,18 @@ def _in_own_run(run: Run, to: str) -> Plan:
         abandoned = {position[1]: committed[position] for position in sorted(committed)}
         step = step_in(to)
         target = abandoned[step] if step in abandoned.keys() - run.steps else run.steps[chosen_step(run, to)]
-    latest, position = run.steps[max(run.steps)], position_of(target.name)
+    position = position_of(target.name)
+    # If the step of the last rollback has been deleted, the run may have only abandoned ones.
+    before = position_of(run.steps[max(run.steps)].name) if run.steps else run.rollbacks[-1].to
     # A job that is going back by itself may have made a folder of the next branch, and not yet committed.
     branch = 1 + max(len(run.cuts), *(position_of(each.name)[0] for each in folders))
-    rollback = Rollback(branch, position, position_of(latest.name), int(time.time()))
+    rollback = Rollback(branch, position, before, int(time.time()))
     after = run._replace(
         cuts=[*run.cuts, *[position[1] + 1] * (branch - len(run.cuts))], rollbacks=[*run.rollbacks, rollback]
     )
     left = [step for step, each in run.steps.items() if after.abandons(position_of(each.name))]
-    carry_out = None if target.path == latest.path else partial(rollback.record_in, run.folder)
-    return Plan(position[1], target, max(run.steps), left, carry_out)
+    carry_out = None if position == before else partial(rollback.record_in, run.folder)
+    return Plan(position[1], target, before[1], left, carry_out)
 
 
 def _in_trainer_run(run: TrainerRun, to: str) -> Plan:

@@ -19,7 +19,11 @@ def health(options: Namespace) -> int:
         output.report(_record(found))
     else:
         head = ["step", "state", "not finite", "metrics", "norms that jumped most"]
-        output.table([head, *map(_row, found.steps)], right=[0, 2], shrinking=[4, 3])
+        rows = [head, *map(_row, found.steps)]
+        if len(options.paths) > 1:
+            paths = ["path", *(each.path for each in found.steps)]
+            rows = [[*row, path] for row, path in zip(rows, paths, strict=True)]
+        output.table(rows, right=[0, 2], shrinking=[4, 3])
         for line in verdict_on(found):
             output.say(line)
     return DAMAGED if any(each.state != "good" for each in found.steps) else 0

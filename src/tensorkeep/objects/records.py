@@ -6,9 +6,10 @@ All are stored alike, with the role `dataclass`. No library is imported for that
 from __future__ import annotations
 
 import dataclasses
+from functools import cached_property
 from typing import Any
 
-from tensorkeep.tree.values import class_name
+from tensorkeep.tree.values import SCALARS, class_name
 
 _NAMESPACES = {"argparse:Namespace", "types:SimpleNamespace"}
 _PYDANTIC = {"pydantic.main:BaseModel", "pydantic.v1.main:BaseModel"}
@@ -74,6 +75,10 @@ def is_frozen(record: Any) -> bool:
 
 def set_field(record: Any, name: str, value: Any) -> None:
     """Sets a field without the class's validation, which the value has passed once."""
+    for other, cached in list(getattr(record, "__dict__", {}).items()):
+        # A cached number may have been computed from the old value. A cached object may be state.
+        if type(cached) in SCALARS and isinstance(getattr(type(record), other, None), cached_property):
+            del record.__dict__[other]
     if name in getattr(type(record), "__private_attributes__", ()):
         setattr(record, name, value)
     elif (extra := _pydantic_part(record, "extra")) is not None and name not in record.__pydantic_fields__:

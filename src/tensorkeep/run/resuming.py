@@ -79,10 +79,24 @@ class Search:
         if self._step is None:
             self._lost = lost_steps(run)
             self._refuse_broken_links(position_of(self.seen[1].path) if self.seen[1] else (0, -1))
+            self._check_rollback(run)
             if not run.steps:
                 self._refuse_signs_of_a_run(run)
         steps = reversed(run.steps) if self._step is None else [chosen_step(run, self._step, self._keep_best)]
         return [(step, run.steps[step].name) for step in steps]
+
+    def _check_rollback(self, run: Run) -> None:
+        """Warns if the step that a rollback chose is gone, and raises if nothing before it is left."""
+        if not run.rollbacks or (run.steps and max(run.steps) >= run.rollbacks[-1].to[1]):
+            return
+        if run.steps and run.rollbacks[-1].branch < len(run.cuts):  # It has gone further back since.
+            return
+        finding = f"{self._folder} was rolled back to step {run.rollbacks[-1].to[1]}, which is gone."
+        if not run.steps:
+            raise NotFoundError(
+                f"{finding} Choose another with `tensorkeep rollback`, or use another folder."
+            )
+        warn(f"{finding} Going on from an earlier step.")
 
     def _refuse_broken_links(self, latest: Position) -> None:
         """Raises if the folder, or a step after `latest`, is a broken link.

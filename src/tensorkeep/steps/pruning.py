@@ -57,9 +57,11 @@ def removals(
     # The rules go by the whole steps alone, so that a damaged one cannot crowd a whole one out.
     whole = {step: each for step, each in run.steps.items() if step not in damaged and step not in unreadable}
     metrics, leased = Metrics(run.folder), leased_from(run.folder, time.time())
-    head = _with_divergence(_latest_facts(whole, metrics), whole, metrics)
+    head = _with_divergence(latest := _latest_facts(whole, metrics), whole, metrics)
     folders = step_folders(run.folder, run.names)
-    if whole:
+    # If every step of a diverged run is bad, an abandoned one may be the only way back.
+    has_diverged = latest and (latest.last_good.tensors or latest.last_good.losses)
+    if whole and not (head and has_diverged and head.last_good.steps.isdisjoint(whole)):
         for step, folder in folders:
             is_leased = leased is not None and position_of(folder.path) >= leased
             if run.abandons(position_of(folder.path)) and not is_leased and folder.name not in run.unfinished:

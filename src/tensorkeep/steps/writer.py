@@ -77,9 +77,7 @@ class RunWriter:
         self._is_bound = False  # whether a resume or a save has tied this job to the steps that it has seen
         self._resumed_at: int | None = None  # the step that it went back to, until the next commit
         self._is_new_job = True  # true until it has resumed or committed
-        self._new_resumes: tuple[
-            int, ...
-        ] = ()  # the step that it has resumed from, until a commit records it
+        self._new_resumes: tuple[int, ...] = ()  # the step that it resumed from, until a commit records it
         self._last_saved: Head | None = None
         self._fallback: str | None = None  # a step with which the latest save is known to share no file
         self._last_spaced: float | None = None  # the time of the last step that keep_every_hours chose
@@ -281,7 +279,7 @@ class RunWriter:
         ):
             return
         run = list_run(self._folder)
-        if self._is_bound and run.rollbacks and run.rollbacks != self._run.rollbacks:
+        if run.rollbacks and run.rollbacks != self._run.rollbacks:
             raise CheckpointError(
                 f"Cannot save step {step}: {self._folder} has been rolled back to step "
                 f"{run.rollbacks[-1].to[1]}. Stop this job, or call resume(state) to go on from there."

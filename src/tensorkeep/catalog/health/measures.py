@@ -63,7 +63,8 @@ def measure_all(series: Sequence[Member]) -> Iterator[Measured]:
             with open_stored(member.path) as stored:
                 with bar(f"Reading step {member.step} ({number} of {len(series)})", "read", stored.tree.size):
                     tensors, known = _measures(stored, known)
-                member = member._replace(metrics=member.metrics or _numbers_at_top(stored))
+                numbers = _numbers_at_top(stored)
+                member = member._replace(metrics=member.metrics or numbers, numbers=numbers)
                 yield Measured(member, tensors, None, stored.store.time, stored.tree.size())
         except (CorruptError, NotFoundError) as error:
             is_gone = isinstance(error, NotFoundError) or not _exists(member)
@@ -83,9 +84,9 @@ def _numbers_at_top(stored: StoredCheckpoint) -> dict[str, float]:
     """Returns the floats that a script has saved beside its model, such as the loss."""
     children = children_of(stored.tree.root).items()
     return {
-        str(name): each.value
+        str(name): float(each.value)
         for name, each in children
-        if isinstance(each, Value) and type(each.value) is float
+        if isinstance(each, Value) and isinstance(each.value, float | np.floating)
     }
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorkeep.catalog.opening import steps_of, trainer_run
 from tensorkeep.catalog.trainer.run import metrics_of
+from tensorkeep.errors import first_few
 from tensorkeep.formats.common.location import Location
 from tensorkeep.steps.folder import is_step_name, list_run
 from tensorkeep.steps.metrics import Metrics
@@ -23,6 +25,7 @@ class Member(NamedTuple):
     metrics: Mapping[str, float] = {}
     once_finite: Collection[str] = ()  # keys that its run has seen finite, perhaps in a step that is gone
     is_of_a_run: bool = False  # whether it was found in a listing, and so may be deleted before it is read
+    numbers: Mapping[str, float] = {}  # the floats at the top of its state, once it has been read
 
 
 def series_of(paths: Sequence[PathLike]) -> list[Member]:
@@ -54,12 +57,29 @@ def _steps_in_names(paths: list[str]) -> list[int]:
 
     One that follows the word "step" comes first. Without such numbers, the paths count from 1 as they stand.
     """
+    paths = [re.sub(r"(?i)(\d{1,9})k(?![a-z])", r"\g<1>000", path) for path in paths]
+    if steps := _numbers_in(paths):
+        return steps
+    numbered = [path for path in paths if re.search(r"\d", os.path.basename(path.rstrip("/")))]
+    others, steps = [path for path in paths if path not in numbered], _numbers_in(numbered)
+    if (
+        others
+        and steps
+        and (steps != sorted(steps) or any("best" in os.path.basename(each) for each in others))
+    ):
+        raise ValueError(
+            f"{first_few(others)} has no step in its name, so its turn is unknown. Leave it out."
+        )
+    return list(range(1, len(paths) + 1))
+
+
+def _numbers_in(paths: list[str]) -> list[int]:
     named = [re.findall(r"(?i)(?:step|checkpoint)[-_=]?(\d{1,18})", path)[-1:] for path in paths]
     found = [re.findall(r"\d{1,18}", path) for path in paths] if len(paths) > 1 else [[]]
     for column in (*zip(*named, strict=False), *zip(*found, strict=False)):
         if len(set(map(int, column))) == len(paths):
             return list(map(int, column))
-    return list(range(1, len(paths) + 1))
+    return []
 
 
 class Events(NamedTuple):

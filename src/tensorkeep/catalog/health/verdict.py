@@ -1,22 +1,26 @@
 """Says which steps of a series are bad, and which keys went bad first.
 
-A tensor is bad once it has a kind of value, NaN or either infinity, that it did not have when it was first
-seen. A NaN is bad from the start too, unless later steps have fewer, as in a buffer that is being filled.
-A step is bad if a tensor is, or if a metric with `loss` in its name is not finite.
+A tensor is bad once it has more positive infinities than when it was first seen, or its first negative one.
+A NaN is bad from the start too, unless later steps have fewer, as in a buffer that is being filled.
+A step is bad if a tensor is, or if a loss is not finite.
 """
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from heapq import nlargest
 from typing import NamedTuple
 
 from tensorkeep.catalog.health.measures import Measure, Measured
-from tensorkeep.steps.retention import Facts, Rules, bad_losses
 
 _MOST_JUMPS = 3
+# The best loss so far often begins as infinity.
+_LOSS = re.compile(
+    r"(?i)(?!.*(best|lowest)).*(loss|perplexity|cross_entropy|(?<![a-z])(nll|ppl|mse)(?![a-z]))"
+)
 
 
 class Jump(NamedTuple):
@@ -76,13 +80,13 @@ def health_of(series: Iterable[Measured]) -> Health:
     latest: dict[str, Measure] = {}
     for member, tensors, damage, *_ in series:
         odd.append({key: each for key, each in tensors.items() if each.not_finite})
-        first |= {
-            key: Measure() if key in member.once_finite else each
-            for key, each in tensors.items()
-            if key not in first
-        }
+        for key in tensors.keys() - first.keys():
+            # What training adds later, such as an optimizer's moments, does not begin as infinity.
+            start = tensors[key]._replace(positive_infinities=0) if latest else tensors[key]
+            first[key] = Measure() if key in member.once_finite else start
         count = sum(each.not_finite for each in odd[-1].values())
-        losses = bad_losses(Facts("", 0, member.metrics, Rules()))
+        numbers = {**member.numbers, **member.metrics}.items()
+        losses = [name for name, value in numbers if value - value != 0 and _LOSS.match(name)]
         jumps = _largest_jumps(latest, tensors)
         steps.append(StepHealth(member.step, str(member.path), member.metrics, count, jumps, damage, losses))
         latest = latest if damage else tensors
@@ -95,7 +99,8 @@ def health_of(series: Iterable[Measured]) -> Health:
 def _is_bad(now: Measure, first: Measure, is_being_filled: bool) -> bool:
     if now.nans > (first.nans if is_being_filled else 0):
         return True
-    return any(count and not at_first for count, at_first in zip(now[2:], first[2:], strict=True))
+    is_first_negative = now.negative_infinities > 0 and not first.negative_infinities  # A mask may grow.
+    return is_first_negative or now.positive_infinities > first.positive_infinities
 
 
 def _largest_jumps(before: Mapping[str, Measure], now: Mapping[str, Measure]) -> list[Jump]:

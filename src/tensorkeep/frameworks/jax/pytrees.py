@@ -9,7 +9,7 @@ import copy
 import dataclasses
 import enum
 from collections import deque
-from collections.abc import MutableMapping
+from collections.abc import KeysView, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ import numpy as np
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
 from tensorkeep.contract.places import Builder, CannotStore, Place, Plan, Walk
+from tensorkeep.errors import first_few
 from tensorkeep.frameworks.jax import renamed
 from tensorkeep.objects.attributes import refuse_hidden_state
 from tensorkeep.objects.containers import (
@@ -34,6 +35,7 @@ from tensorkeep.tree.nodes import Branch, Node, edges, join, role_of
 from tensorkeep.tree.values import SCALARS
 
 _LEFT_TO_THE_WALK = (dict, list, deque, enum.Enum, *SCALARS)
+_LABELS = "labels"
 _NAME_IN = {GetAttrKey: "name", DictKey: "key", SequenceKey: "idx", FlattenedIndexKey: "key"}
 
 
@@ -75,6 +77,18 @@ def flatten(node: Any) -> tuple[dict[Any, Any], Any]:
     if len(children) < len(pairs):
         raise CannotStore(f"its {type(node).__name__} gives two children one key. Register it with others.")
     return children, treedef
+
+
+def _labels_of(children: dict[Any, Any], treedef: Any) -> list[str] | None:
+    """Returns the names that a node without keys keeps in its auxiliary data, one for each child."""
+    if len(children) < 2 or list(children) != list(range(len(children))):
+        return None
+    data = treedef.node_data()[1]
+    for each in (data, *data) if type(data) in (tuple, list) else (data,):
+        are_names = isinstance(each, tuple | list | KeysView) and all(type(name) is str for name in each)
+        if are_names and len(set(each)) == len(each) == len(children):
+            return list(each)
+    return None
 
 
 class NonePlace(ValuePlace):
@@ -152,6 +166,19 @@ class _Node(PytreePlace):
         super().__init__(target, walk)
         self._children, self._treedef = flatten(target)
         self.by_value = False
+        if labels := _labels_of(self._children, self._treedef):
+            self.notes[_LABELS] = labels
+
+    def match(self, stored: Node, key: str, plan: Plan) -> None:
+        ours = self.notes.get(_LABELS)
+        theirs = stored.notes.get(_LABELS) if isinstance(stored, Branch) else None
+        if ours and type(theirs) is list and any(a != b for a, b in zip(ours, theirs, strict=False)):
+            return plan.mismatch(
+                key,
+                f"its children were {first_few(theirs)}, and are now {first_few(ours)}. Its class registers "
+                "them by position, so build it in the same order",
+            )
+        return super().match(stored, key, plan)
 
     def rebinds(self, plan: Plan) -> bool:
         return any(_takes_values(place, plan) for place in self.places.values())
