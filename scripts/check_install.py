@@ -12,7 +12,8 @@ USE = """
 import importlib.util, pathlib, sys
 import numpy as np, tensorkeep as tk
 home = pathlib.Path(tk.__file__).parent
-assert home.is_relative_to(sys.prefix) and (home / "py.typed").exists()
+assert home.is_relative_to(sys.prefix)
+assert (home / "py.typed").exists() and (home / "cli/page/style.css").exists()
 assert importlib.util.find_spec("torch") is None
 with tk.CheckpointManager("run") as manager:
     manager.save(3, {"w": np.arange(4.0), "rng": tk.RandomState()})

@@ -1,4 +1,4 @@
-"""Sets up `.venv` on first use, then runs the demo, the tests, the long trials or the static checks in it.
+"""Sets up `.venv` on first use, then runs the demo, the tests, the long trials, the checks or the docs.
 
 It needs nothing but Python. Once the environment is there, it needs no network. The task `gpu` sets up
 nothing: it runs with the Python that started it.
@@ -30,11 +30,13 @@ TASKS = {
     "demo": [["examples/demo.py"]],
     "test": [["-m", "pytest", "--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile"]],
     "faults": [["-m", "pytest", "--long", *FAULTS]],
+    "docs": [["scripts/reference.py"], ["-m", "mkdocs", "build"]],
     "lint": [
         ["-m", "ruff", "check"],
         ["-m", "ruff", "format", "--check"],
         ["-m", "mypy"],
         ["-c", LINT_IMPORTS],
+        ["-m", "mkdocs", "build", "--strict"],
     ],
 }
 

@@ -103,7 +103,7 @@ def test_names_that_count_in_thousands_or_not_at_all(cli):
         tk.save(f"{name}.npz", {"w": np.ones(1)})
     assert verdict(cli("health step_1k.npz step_2k.npz step_500.npz --json")) == (None, 2000, [])
     assert "'best.npz' has no step" in cli("health best.npz step_1k.npz step_2k.npz", status=2)
-    assert "best.npz" in cli("health step_1k.npz best.npz")
+    assert "step_2k.npz" in cli("health step_1k.npz step_2k.npz")
 
 
 def test_infinity_is_bad_if_a_deleted_step_was_finite(cli, tmp_path):

@@ -151,6 +151,14 @@ def test_cached_number_is_computed_from_the_restored_fields(path):
     assert live.doubled == 0.5
 
 
+@pytest.mark.parametrize("base", [str, float])
+def test_no_advice_would_lose_the_value_of_a_subclass(path, base):
+    value = type("Tagged", (base,), {})(1)
+    value.tag = 2
+    with pytest.raises(tk.UnsupportedError, match=f"Store it as a plain {base.__name__}"):
+        tk.save(path, {"value": value})
+
+
 def test_empty_namespace_takes_all(path):
     tk.save(path, {"args": (saved := argparse.Namespace(rate=1, inner=types.SimpleNamespace(w=[2])))})
     tk.restore(path, state := {"args": argparse.Namespace()})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import inspect
 import io
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 
 _METHODS = [("get_state", "set_state"), ("getstate", "setstate"), ("__getstate__", "__setstate__")]
 _MOST_ATTRIBUTES = 12
+_IMMUTABLE = (str, bytes, int, float, tuple, datetime.datetime, datetime.date, datetime.timedelta)
 
 
 def refusal(value: Any, can_store: Callable[[Any], bool]) -> str:
@@ -24,6 +26,11 @@ def refusal(value: Any, can_store: Callable[[Any], bool]) -> str:
         hasattr(cls, "__next__") and cls.__module__ in ("builtins", "itertools")
     ):
         return f"{start} Put what it iterates over into the state:\n    tk.ResumableLoader(iterable)"
+    if any(base.__name__ == "DataLoader" for base in cls.__mro__):
+        return f"{start} Wrap it, and iterate over the wrapper:\n    tk.ResumableLoader(loader)"
+    # Registering its attributes would lose the value itself, which cannot be set in place.
+    if base := next((base for base in cls.__mro__ if base in _IMMUTABLE), None):
+        return f"{start} Store it as a plain {base.__name__}, and any attributes under keys of their own."
     functions = _by_methods(cls) or _by_attributes(value, can_store)
     if functions is None:
         return f"{start} Convert it to tensors and plain values, or name its class in register_type()."

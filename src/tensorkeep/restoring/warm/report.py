@@ -66,7 +66,7 @@ class WarmReport:
         self.is_poor = found < len(own) and (2 * found <= len(own) or lacks_values)
         self.hints = []
         if self.is_poor or misses:
-            live = {row.key: row.shape for row in rows if not row.is_optional}
+            live = {row.key: row.shape for row in rows if not row.is_optional and not plan.skips(row.key)}
             shapes = {key: entry.shape for entry, key in stored.keys.items() if entry.is_tensor}
             matched = {row.key for row in rows if row.is_loaded or row.key in plan.skipped}
             self.hints = suggestions(live, shapes, matched, set(unused.values()))
