@@ -46,7 +46,8 @@ def bert(source: PathLike | Source, *, storage_options: StorageOptions = None) -
     view = source if isinstance(source, Source) else api.open(source, storage_options=storage_options)
     if "bert/embeddings/word_embeddings" not in view:
         raise MismatchError(
-            f"{view!r} is no original TensorFlow BERT: it lacks 'bert/embeddings/word_embeddings'."
+            f"{view!r} is no original TensorFlow BERT: it lacks 'bert/embeddings/word_embeddings'. Check the "
+            "path, or map its keys with rename()."
         )
     if _has(view, _BERT_TRAINING_STATE):
         view = view.drop(_BERT_TRAINING_STATE)

@@ -102,8 +102,8 @@ def _compare(unbroken: dict[int, _Fingerprints], resumed: dict[int, _Fingerprint
         step, keys = next((n, keys) for n in resumed if (keys := _differing(unbroken[n], resumed[n])))
         raise MismatchError(
             f"A run that was stopped after step {stop} and resumed differs from an unbroken one, first in "
-            f"{keys[0]!r} after step {step}. After step {last}, it differs in {first_few(at_end)}. The "
-            "state lacks something that training depends on, such as RandomState() or the place in the data."
+            f"{keys[0]!r} after step {step}. After step {last}, it differs in {first_few(at_end)}. The state "
+            "lacks something that training depends on, such as RandomState() or the position in the data."
         )
 
 

@@ -33,7 +33,7 @@ def folder(tmp_path_factory):
 def test_two_processes_restore_on_one(folder):
     names = ["rows", "columns", "both", "fine", "copies", "boxed"]
     state = {name: jax.numpy.zeros((8, 4)) for name in names} | {"step": 0}
-    with pytest.warns(UserWarning, match="'key': that of rank 1 is not used"):
+    with pytest.warns(UserWarning, match="'key': the value of rank 1 is not used"):
         tk.restore(folder / "saved", state | {"key": (key := tk.PerRank(None))})
     with pytest.warns(UserWarning, match="sharding of 'rows'"):
         tk.restore(folder / "saved", state, skip="key")

@@ -53,7 +53,7 @@ def test_fewer_ranks_report_what_is_left_out(path):
         assert_same(restored[:2], expected)
         (message,), missing, unused, report = restored[2:]
         assert "3 ranks, and now there are 2" in message
-        assert "'seen': that of rank 2 is not used" in message
+        assert "'seen': the value of rank 2 is not used" in message
         assert (missing, unused) == ([], ["rng/2", "seen/2"])
         assert "rank 2 is not used" in report
 

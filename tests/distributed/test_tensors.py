@@ -310,7 +310,7 @@ def test_other_tensors_that_differ_are_stored_for_each_rank(path):
     assert {"loss/1", "model/queue/1", "model/1/running_mean", "ddp/seen", "same"} <= set(keys_of(path))
     values, (message,) = on_ranks(3, differing_tensors, path, False)[2]
     assert values == [{0.5}, {0.5}]
-    assert "'loss': that of rank 0 is given to rank 2" in message
+    assert "'loss': the value of rank 0 is given to rank 2" in message
 
 
 def save_disguised_weights(rank, path):

@@ -87,7 +87,8 @@ def open_stored(path: PathLike, step: int | str | None = None) -> StoredCheckpoi
     if isinstance(step, str):
         registry.open_file(at).close()  # An unreadable path gives the more useful error.
         raise NotFoundError(
-            f"{folder} has no step {step!r}: only the runs of tensorkeep and Trainer have metrics."
+            f"{folder} has no step {step!r}: only the runs of tensorkeep and Trainer have metrics. Give a "
+            "step's number, or no step."
         )
     return registry.open_file(at, step)
 

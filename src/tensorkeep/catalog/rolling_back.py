@@ -50,7 +50,8 @@ def plan_rollback(path: PathLike, to: str) -> Plan:
         return _in_trainer_run(trainer, to)
     open_stored(path).close()  # An unreadable path gives the more useful error.
     raise UnsupportedError(
-        f"{path} is no run of a CheckpointManager or of TrainerMixin, so nothing would heed a rollback."
+        f"{path} is no run of a CheckpointManager or of TrainerMixin, so nothing would heed a rollback. Give "
+        "your program the path of the earlier checkpoint instead."
     )
 
 
@@ -73,7 +74,10 @@ def _in_own_run(run: Run, to: str) -> Plan:
         if not run.rollbacks:
             raise _nothing_to_undo(run.folder)
         if (target := committed.get(before := run.rollbacks[-1].before)) is None:
-            raise NotFoundError(f"Step {before[1]} of {run.folder} has been deleted since the rollback.")
+            raise NotFoundError(
+                f"Step {before[1]} of {run.folder} has been deleted since the rollback. Choose another with "
+                "--to."
+            )
     elif named:
         target = named[0]
     else:

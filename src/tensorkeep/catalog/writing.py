@@ -88,7 +88,8 @@ def _held_metadata(
     lost = [name for name, value in metadata.items() if not holds(name, value)]
     if lost and not inherited:
         raise UnsupportedError(
-            f"Cannot save to {at}: {format.name} cannot hold the metadata {first_few(lost)}."
+            f"Cannot save to {at}: {format.name} cannot hold the metadata {first_few(lost)}. Leave that out, "
+            "or use tensorkeep's own format."
         )
     if lost := [name for name in lost if name != "format"]:
         warn(

@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         complain(str(error))
         return DAMAGED if isinstance(error, CorruptError) else WRONG_CALL
     except MemoryError:
-        complain("There is not enough memory for this checkpoint.")
+        complain("There is not enough memory for this checkpoint. Free some, or use a larger machine.")
         return WRONG_CALL
     except KeyboardInterrupt:
         return _INTERRUPTED

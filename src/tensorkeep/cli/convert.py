@@ -78,7 +78,8 @@ def _last_steps(options: Namespace) -> list[str]:
         steps = {step: path for step, path in steps.items() if last is None or step <= last}
     if len(steps) < options.last:
         raise NotFoundError(
-            f"--last {options.last} needs as many steps, and {run} has {first_few(list(steps)) or 'none'}."
+            f"--last {options.last} needs as many steps, and {run} has {first_few(list(steps)) or 'none'}. "
+            "Ask for fewer."
         )
     return list(steps.values())[-options.last :]
 

@@ -37,7 +37,8 @@ def prune(options: Namespace) -> int:
     elif not (found := loose_leftovers(at.folder, at.names) if at.names else []):
         open_stored(options.path).close()  # An unreadable path gives the more useful error.
         raise UnsupportedError(
-            f"{options.path} is no run of tensorkeep, and has no leftovers of a killed save."
+            f"{options.path} is no run of tensorkeep, and has no leftovers of a killed save. Give the folder "
+            "that holds the steps."
         )
     if not options.json:
         output.table([_row(each, size) for each, size in _with_freed(found)], right=[0, 2])

@@ -188,7 +188,11 @@ class _Walker:
         if kind == "text":
             text = self._take(number).decode()
             if text.startswith(_STORED_APART):
-                return Unreadable(self._files, "it is stored apart by TensorStore, in a folder named *_gda")
+                return Unreadable(
+                    self._files,
+                    "it is stored apart by TensorStore, in a folder named *_gda. Restore it with Flax, and "
+                    "save that with tensorkeep",
+                )
             if text.startswith(_PLACEHOLDER):
                 if self._apart is None:
                     return Unreadable(self._files, "Orbax has stored it beside this file, so open the folder")

@@ -108,7 +108,10 @@ class Contents:
         members = [_member(name, tensor, format) for name, tensor in self._tensors]
         self._header = encode_header(members, metadata, alignment=8)
         if len(self._header) - 8 > _MOST_HEADER_BYTES:
-            raise UnsupportedError(f"The names would take over 100 MB, which is more than {format} holds.")
+            raise UnsupportedError(
+                f"The names would take over 100 MB, which is more than {format} holds. Use tensorkeep's own "
+                "format."
+            )
         self.size = len(self._header) + sum(size for _, _, _, size in members)
 
     def write(self, output: Output) -> None:

@@ -59,7 +59,7 @@ def _refuse_pipelines(plan: Plan) -> None:
     if reason := versions.why_too_old("tensorflow"):
         plan.messages.warnings.append(
             f"A tf.function or tf.data pipeline that uses {first_few(list(changing))} would keep the old "
-            f"values, and cannot be looked for: {reason}."
+            f"values, and cannot be looked for: {reason}. Upgrade it, or make those after the restore."
         )
         return
     from tensorkeep.frameworks.tensorflow import traced_functions

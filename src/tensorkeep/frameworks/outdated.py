@@ -68,10 +68,10 @@ class OutdatedAdapter(FrameworkAdapter):
 
     def random_state(self) -> Any:
         if self.name != "jax":  # JAX has no global generator.
-            warn(f"The random state of {self.name} is left out: {self._reason}.")
+            warn(f"The random state of {self.name} is left out: {self._reason}. Upgrade it.")
 
     def set_random_state(self, state: Any) -> None:
-        warn(f"The random state of {self.name} was not restored: {self._reason}.")
+        warn(f"The random state of {self.name} was not restored: {self._reason}. Upgrade it.")
 
     def seed_random_state(self, seed: int) -> None:
         self.set_random_state(None)

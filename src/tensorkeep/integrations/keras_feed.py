@@ -277,7 +277,7 @@ class Feed:
         """Brings a stream to the start of this epoch. Returns the first batch to read again, if any."""
         if not position:
             warn(
-                "The checkpoint does not record its place in the data, which with steps_per_epoch is read "
+                "The checkpoint does not record its position in the data, which with steps_per_epoch is read "
                 "from its start. For an exact resume, skip manager.latest_step batches."
             )
         elif self._has_same_seeds(position):

@@ -87,7 +87,7 @@ def _progress_of(trainer: Any, entry: dict[str, Any] | None) -> Progress | None:
         return Progress(trainer, None)
     records = entry.get("ranks", [])
     if not records:
-        reason = entry.get("unusable", "the checkpoint has no random generators and no place in the data")
+        reason = entry.get("unusable", "the checkpoint has no random generators and no position in the data")
     elif entry["at"] != _position(trainer):
         reason = "the program has changed the checkpoint's counts of steps and epochs"
     elif len(records) != trainer.world_size:

@@ -37,6 +37,8 @@ def parsing(folder: Folder, name: str) -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:
-        raise UnsupportedError(f"Cannot read {folder}: {error}. A newer release may.") from error
+        raise UnsupportedError(
+            f"Cannot read {folder}: {error}. A newer release may read it: upgrade tensorkeep."
+        ) from error
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise damaged(folder, f"{name} is malformed ({error})") from error

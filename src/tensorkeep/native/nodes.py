@@ -112,12 +112,12 @@ def decode_tree(
             nodes.append(Value(plain.decode(record["value"])))
         elif "per_rank" in record and new_ranks:
             ranks = record.get("ranks", range(writers))
-            require("ranks" not in record or _are_writers(ranks, writers), "a node names no writer")
+            require("ranks" not in record or _are_writers(ranks, writers), "an entry names no writer")
             nodes.append(new_ranks(str(record["per_rank"]), ranks))
         else:
-            require(type(record["kind"]) is str, "a branch has no kind")
+            require(type(record["kind"]) is str, "a container has no kind")
             notes = {name: plain.decode(note) for name, note in record.get("notes", {}).items()}
-            require(_are_names(notes, "role", "class"), "a branch's role or class is no name")
+            require(_are_names(notes, "role", "class"), "a container's role or class is no name")
             branch = Branch(record["kind"], {}, notes)
             nodes.append(branch)
             branches.append((branch, record))
@@ -127,7 +127,7 @@ def decode_tree(
         branch.children = dict(
             zip(plain.decode(record["names"]), map(nodes.__getitem__, numbers), strict=True)
         )
-        require(len(branch.children) == len(numbers), "a branch has a name twice")
+        require(len(branch.children) == len(numbers), "a container has a name twice")
     require(nodes, "there is no root")
     return nodes
 

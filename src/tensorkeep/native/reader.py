@@ -174,7 +174,7 @@ class Reader(PieceStore):
         """Decodes the tree of what a rank has stored for itself."""
         nodes = decode_tree(described, self.writers, self._new_tensor, None)
         if not isinstance(nodes[0], Branch):
-            raise ValueError("a writer's own tree has no branch as its root")
+            raise ValueError("a writer's own tree has no container as its root")
         self._own[writer] = nodes[0]
         return nodes
 

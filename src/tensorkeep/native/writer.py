@@ -159,7 +159,10 @@ class Save:
         if self._commit.check:
             self._commit.check()
         if not folder.has(self._mark):
-            raise CheckpointError(f"Cannot save to {folder}: another process has removed its new files.")
+            raise CheckpointError(
+                f"Cannot save to {folder}: another process has removed its new files. Let only one job write "
+                "there, and save again."
+            )
         self._replaced_ids = _ids_to_replace(folder, self._existed)
         # If the rename or the sync fails, nobody knows which manifest the disk has: both saves' files stay.
         self._may_be_committed = True

@@ -147,7 +147,9 @@ class _Text(Value, Place):
         self.target = target
         self.value = target.serialize() if saving else ""
         if not isinstance(self.value, str):
-            raise CannotStore(f"its serialize() gave a {type(self.value).__name__}, not a str.")
+            raise CannotStore(
+                f"its serialize() gave a {type(self.value).__name__}, not a str. Make it return one."
+            )
         self.value = str.__str__(self.value)  # This turns a subclass of str into a plain one.
 
     def match(self, stored: Node, key: str, plan: Plan) -> None:

@@ -47,7 +47,8 @@ def legacy_names(names: Mapping[str, str], *, write_old: bool = False) -> Callab
         read = inherited.read | dict(names)
         if len({*read, *read.values()}) != 2 * len(read):
             raise ValueError(
-                f"A name appears twice in {read}, so an old checkpoint would look like a new one."
+                f"A name appears twice in {read}, so an old checkpoint would look like a new one. Use each "
+                "name once."
             )
         kept = {new: old for new, old in inherited.written.items() if new not in names}
         cls._tensorkeep_legacy = Legacy(read, kept | (dict(names) if write_old else {}))  # type: ignore[attr-defined]

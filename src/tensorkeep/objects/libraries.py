@@ -25,7 +25,10 @@ def is_iterator(cls: type) -> bool:
 
 
 def _regroup(_: Any, own: Any, first: Branch, rank: int, new_ranks: str) -> tuple[Node, str]:
-    return own or first, "its place was counted in another division of the data"
+    return (
+        own or first,
+        "its position was counted in another division of the data, so samples may repeat or be missed",
+    )
 
 
 # Each rank has its own part of the data.

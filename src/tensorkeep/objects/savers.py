@@ -54,7 +54,11 @@ class SaverPlace(Group):
             )
         saver_call = saver_calls(plan).setdefault((saver.name, files), SaverCall(saver, files, {}))
         if saver_call.places.setdefault(name, self) is not self:
-            return plan.mismatch(key, f"the saver {saver.name!r} has one object stored for it and another")
+            return plan.mismatch(
+                key,
+                f"the saver {saver.name!r} stored one object here, and the state has two different ones for "
+                "it",
+            )
         plan.take_whole(stored, key)
         plan.count_as_match()
         return None

@@ -114,7 +114,10 @@ class _Saving:
                 f"its fill function left {first_few(unfilled)} unfilled. Put a tensor there."
             )
         if unknown := [name for name in self.buffer if name not in split.dtypes]:
-            raise CannotStore(f"its fill function also gave {first_few(unknown)}, which is no component.")
+            raise CannotStore(
+                f"its fill function also gave {first_few(unknown)}, which is no component. Give only those "
+                "in component_names."
+            )
         walk.postpone(partial(self._refuse_parts, key))
 
     def _refuse_parts(self, key: str) -> None:
@@ -138,7 +141,10 @@ def describe_component(component: Component, key: str, walk: Walk) -> Place:
     place = walk.visit(saving.buffer[name], key)
     if not isinstance(place, Tensor) or not place.spec.same_elements(Spec(split.dtypes[name], ())):
         given = place.spec if isinstance(place, Tensor) else f"a {type(place.target).__name__}"
-        raise CannotStore(f"it is declared as {split.dtypes[name]}, but its fill function gave {given}.")
+        raise CannotStore(
+            f"it is declared as {split.dtypes[name]}, but its fill function gave {given}. Make it agree with "
+            "component_dtypes."
+        )
     return place
 
 

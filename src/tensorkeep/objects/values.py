@@ -181,7 +181,7 @@ def freeze(value: Any, adapters: Sequence[Adapter], name_class: Callable[[type],
         try:
             describe_dtype(value if isinstance(value, np.dtype) else value.dtype)
         except UnsupportedError as error:
-            raise CannotStore(f"{error}. Convert it to another.") from None
+            raise CannotStore(f"{error}. Convert it to another dtype.") from None
         return value.copy() if isinstance(value, np.void) else value  # A record is a view of its array.
     for adapter in adapters:
         if symbol := adapter.symbol(value):

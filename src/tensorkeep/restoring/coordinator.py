@@ -77,6 +77,7 @@ def _merged(messages: list[Any]) -> list[Any]:
     if other := next((rank for rank, each in enumerate(ids) if each != ids[0]), None):
         raise UnsupportedError(
             f"Rank {other} finds another checkpoint at {paths[other]} than rank 0 at {paths[0]}. Either the "
-            "folder is not shared, or it has just been saved to."
+            "folder is not shared, or it has just been saved to. Give every rank the same folder, and try "
+            "again."
         )
     return [(list(set(unused[0]).intersection(*unused[1:])), any(finds))] * len(messages)

@@ -66,8 +66,8 @@ class Regrouping:
         new = sorted(set(range(self._size)).difference(ranks))
         if self._rank in new:
             self._changes[node] = first
-        lines = [f"that of {named_ranks(gone)} is not used"] if gone else []
-        lines += [f"that of rank {ranks[0]} is given to {named_ranks(new)}"] if new else []
+        lines = [f"the value of {named_ranks(gone)} is not used"] if gone else []
+        lines += [f"the value of rank {ranks[0]} is given to {named_ranks(new)}"] if new else []
         if lines:
             self.remarks.append(f"{key or 'The state'!r}: {'; '.join(lines)}.")
 
@@ -80,7 +80,7 @@ class Regrouping:
         has_own = self._rank in ranks
         self.unused += [join(key, rank) for rank in gone]
         self.missing += [] if has_own else [key]
-        lines = [f"that of {named_ranks(gone)} is not used"] if gone else []
+        lines = [f"the value of {named_ranks(gone)} is not used"] if gone else []
         recipe = place.recipe if isinstance(place, Stateful) else None
         first = child(ranks[0]) if recipe and recipe.regroup else None
         if recipe and recipe.regroup and isinstance(first, Branch) and first.role == recipe.role:

@@ -27,7 +27,10 @@ class Lease:
         try:
             self._renew()
         except OSError as error:
-            warn(f"Cannot take a lease in {folder} ({error}), so steps may be deleted before they are seen.")
+            warn(
+                f"Cannot take a lease in {folder} ({error}), so steps may be deleted before they are seen. "
+                "Let this process write there, or keep more steps."
+            )
             self._has_ended.set()
         else:
             threading.Thread(target=self._keep_alive, name="tensorkeep-lease", daemon=True).start()

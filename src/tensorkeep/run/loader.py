@@ -149,7 +149,10 @@ class ResumableLoader(Generic[Batch]):
         while True:
             length = yield from self._rest_of_epoch(sets_epoch=True)
             if not length:
-                raise ValueError(f"The loader has no batches in epoch {self._epoch - 1}, so it cannot go on.")
+                raise ValueError(
+                    f"The loader has no batches in epoch {self._epoch - 1}, so it cannot go on. Check that "
+                    "it has data, and can be iterated more than once."
+                )
 
     def set_epoch(self, epoch: int) -> None:
         """Goes on to `epoch` if that is a later one, and gives the sampler and the dataset the number.

@@ -111,7 +111,7 @@ class _Runner(ResumableLoader[Any]):
             self._has_run = is_left  # The program has only looked at a batch, before its resume.
         elif not _has_certain_order(loader) or (is_left and not is_stateful(loader)):
             raise CannotStoreYet(
-                "its epoch began before any save or resume had met this loader, so its place is not known. "
+                "its epoch began before the first save or resume, so its position in the data is not known. "
                 "Wrap it in tensorkeep.ResumableLoader, or call the manager's resume() before the loop."
             )
         return is_left and saving

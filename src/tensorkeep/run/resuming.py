@@ -145,4 +145,7 @@ class Search:
         if later := [name for name in self._lost if position_of(name) > resumed]:
             warn(f"Passing over {first_few(later)} in {run.folder}, which has {self._lost[later[-1]]}.")
         if not run.is_certain and resumed[0] < len(run.cuts):
-            warn(f"Step {resumed[1]} of {run.folder} may have been abandoned: a later manifest is damaged.")
+            warn(
+                f"Step {resumed[1]} of {run.folder} may have been abandoned: a later manifest is damaged. "
+                "See `tensorkeep ls`."
+            )

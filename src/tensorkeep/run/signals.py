@@ -76,7 +76,9 @@ class Signals:
 def _catchable(number: Any) -> int:
     uncatchable = [getattr(signal, name, None) for name in ("SIGKILL", "SIGSTOP")]
     if number not in signal.valid_signals() or number in uncatchable:
-        raise ValueError(f"{number!r} in save_on_signals is no signal that can be caught.")
+        raise ValueError(
+            f"{number!r} in save_on_signals is no signal that can be caught. Use one such as signal.SIGTERM."
+        )
     return int(number)
 
 

@@ -37,7 +37,7 @@ def captured(
     """
     if isinstance(state, Source) and ranks == 1:
         if object_map:
-            raise TypeError("object_map is for live objects, and a Source has none.")
+            raise TypeError("object_map is for live objects, and a Source has none. Leave object_map out.")
         tree = stored_in(state).tree
         tree.keys  # noqa: B018  # This raises if two values have one key.
         yield Capture(tree, None)

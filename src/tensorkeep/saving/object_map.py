@@ -86,7 +86,9 @@ def _checked(pair: Any) -> tuple[Any, Any]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"object_map takes pairs (live, copy), and has a {type(pair).__name__}.")
     if type(pair[0]) in SCALARS or type(pair[0]) in (tuple, frozenset):
-        raise TypeError(f"object_map cannot tell one {type(pair[0]).__name__} from another. Map its holder.")
+        raise TypeError(
+            f"object_map cannot tell one {type(pair[0]).__name__} from another. Map the object that holds it."
+        )
     return pair[0], pair[1]
 
 
@@ -100,7 +102,9 @@ class _Pairs:
             live, copy, where = waiting.pop()
             if live in self.copies:
                 if self.copies[live] is not copy and isinstance(live, Tensor):
-                    raise MismatchError(f"object_map gives one tensor two copies, the second in {where}.")
+                    raise MismatchError(
+                        f"object_map gives one tensor two copies, the second in {where}. Give it one."
+                    )
                 continue
             self.copies[live] = copy
             if problem := _difference(live, copy):

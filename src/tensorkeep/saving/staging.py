@@ -109,7 +109,7 @@ class _LateHostCopy:
     def finish(self) -> list[Tensor | None]:
         self._job.wait()
         if not self._copies:
-            raise CheckpointError("The save's copy was interrupted during the optimizer's step.")
+            raise CheckpointError("The save's copy was interrupted during the optimizer's step. Save again.")
         torn = changed_among(dict(zip(self._copies, self._expected, strict=True)))
         return [None if each in torn else each for each in self._copies]
 

@@ -20,7 +20,9 @@ def transposed(axes: Sequence[int] | None, tensor: Tensor, key: str) -> Tensor:
     rank = len(tensor.shape)
     order = list(range(rank))[::-1] if axes is None else [_axis(axis, tensor, key) for axis in axes]
     if sorted(order) != list(range(rank)):
-        raise MismatchError(f"{key!r} is {tensor.spec}, so {tuple(axes or ())} is no order of its axes.")
+        raise MismatchError(
+            f"{key!r} is {tensor.spec}, so {tuple(axes or ())} is no order of its axes. Name each axis once."
+        )
     spec = respecified(tensor.spec, shape=[tensor.shape[axis] for axis in order])
     return _Transposed(spec, tensor, order)
 
@@ -48,7 +50,10 @@ def mapped(
     if shape is not None:
         shape = [operator.index(length) for length in ([shape] if isinstance(shape, int) else shape)]
         if min(shape, default=0) < 0:
-            raise ValueError(f"map() needs each length of the shape, and {tuple(shape)} lacks one.")
+            raise ValueError(
+                f"map() needs each length of the shape, and {tuple(shape)} lacks one. Give a number instead "
+                "of -1."
+            )
     spec = respecified(tensor.spec, dtype, shape)
 
     def compute() -> Array:
@@ -71,7 +76,10 @@ def parts_of(
     length = tensor.shape[axis]
     sizes = [length // count] * count if sizes is None else [operator.index(size) for size in sizes]
     if len(sizes) != count or sum(sizes) != length or min(sizes) < 0:
-        raise MismatchError(f"{key!r} is {tensor.spec}, whose axis {axis} is not {count} parts of {sizes}.")
+        raise MismatchError(
+            f"{key!r} is {tensor.spec}, whose axis {axis} is not {count} parts of {sizes}. Pass sizes= that "
+            "add up to its length."
+        )
     _check_groups(sizes, groups, key)
 
     def compute(start: int, stop: int) -> Array:
@@ -99,7 +107,10 @@ def joined(parts: Sequence[Tensor], key: str, axis: int, groups: int) -> Tensor:
     for part in parts:
         is_alike = len(part.shape) == len(first.shape) and part.spec.same_elements(first.spec)
         if not is_alike or _with_length(part.shape, axis, 0) != _with_length(first.shape, axis, 0):
-            raise MismatchError(f"{key!r} cannot be fused on axis {axis} from {first.spec} and {part.spec}.")
+            raise MismatchError(
+                f"{key!r} cannot be fused on axis {axis} from {first.spec} and {part.spec}. Their dtypes and "
+                "other axes must agree."
+            )
     sizes = [part.shape[axis] for part in parts]
     _check_groups(sizes, groups, key)
     shape = _with_length(first.shape, axis, sum(sizes))
@@ -135,7 +146,8 @@ def _axis(axis: int, tensor: Tensor, key: str) -> int:
 def _check_groups(sizes: Sequence[int], groups: int, key: str) -> None:
     if operator.index(groups) < 1 or any(size % groups for size in sizes):
         raise MismatchError(
-            f"The parts of {key!r} have the sizes {list(sizes)}, which are not {groups} groups."
+            f"The parts of {key!r} have the sizes {list(sizes)}, which are not {groups} groups. Pass groups= "
+            "that divides each size."
         )
 
 

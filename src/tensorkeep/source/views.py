@@ -114,7 +114,9 @@ def _substituted(pattern: Pattern, replacement: Any, key: str) -> str:
             f"{replacement!r} is no replacement for {compiled(pattern).pattern!r}: {error}."
         ) from None
     if key and not new_key:
-        raise MismatchError(f"The replacement would leave {key!r} without a name.")
+        raise MismatchError(
+            f"The replacement would leave {key!r} without a name. To remove a key, use drop()."
+        )
     return new_key
 
 
@@ -202,10 +204,15 @@ def fuse(table: Table, patterns: Sequence[Pattern], replacement: str, axis: int,
                 raise MismatchError(f"{route.key!r} matches two of the patterns. Make them narrower.")
             key = fused_keys[route.key] = _substituted(pattern, replacement, route.key)
             if (rival := members.setdefault(key, {}).setdefault(number, route)) is not route:
-                raise MismatchError(f"Both {rival.key!r} and {route.key!r} would be one part of {key!r}.")
+                raise MismatchError(
+                    f"Both {rival.key!r} and {route.key!r} would be one part of {key!r}. Keep what tells "
+                    "them apart in the replacement."
+                )
     for key, found in members.items():
         if lacking := [compiled(each).pattern for number, each in enumerate(patterns) if number not in found]:
-            raise MismatchError(f"{key!r} cannot be fused: nothing matches {first_few(lacking)} for it.")
+            raise MismatchError(
+                f"{key!r} cannot be fused: nothing matches {first_few(lacking)} for it. Check the patterns."
+            )
 
     @cache  # The same parts give the same tensor, so ties stay.
     def whole(*parts: Tensor) -> Tensor:
@@ -247,7 +254,7 @@ def _average_for(averages: dict[Node, Entry], weight: Tensor, key: str) -> Tenso
     average = averages[weight]
     both_floats = derived.holds_floats(average) and derived.holds_floats(weight)
     if not isinstance(average, Tensor) or average.shape != weight.shape:
-        raise MismatchError(f"{key!r} is {weight.spec}, and its average is {average!r}.")
+        raise MismatchError(f"{key!r} is {weight.spec}, and its average is {average!r}. Check both prefixes.")
     return casts.cast(average, weight.dtype if both_floats else average.dtype, key)
 
 

@@ -201,7 +201,10 @@ class StateBuilder(Builder):
             mapping.clear()
         elif stored.kind == "defaultdict":
             if stored.notes.get("factory") == "unknown" and not self._plain:
-                warn("A defaultdict is restored without its factory, which is code.")
+                warn(
+                    "A defaultdict is restored without its factory, which is code. Set its default_factory "
+                    "again, or restore into a defaultdict that has it."
+                )
             mapping = defaultdict(FACTORIES.get(stored.notes.get("factory", "")))
         else:
             mapping = MAPPINGS.get(stored.kind, dict)()

@@ -291,7 +291,10 @@ class RestorePlan(Plan):
             for adapter in self.live.frameworks:
                 if adapter.name == name and (place := adapter.new_tensor(spec, near, on_host)):
                     return place
-        raise UnsupportedError(f"No framework in use can hold a {spec}.")
+        raise UnsupportedError(
+            f"No framework in use can hold a {spec}. Import the framework that saved it, or name its key in "
+            "skip=."
+        )
 
     # A deferred restore, which plans more than once, overrides these.
 

@@ -55,7 +55,8 @@ class Skip:
             self.covers(key, node)
         if must_match and not self._keys:
             raise MismatchError(
-                f"skip={self._pattern.pattern!r} matches no key of the state or the checkpoint."
+                f"skip={self._pattern.pattern!r} matches no key of the state or the checkpoint. It is a "
+                "regular expression; `tensorkeep show` lists the stored keys."
             )
         for key in set(self._keys):
             found = stored.spellings(renamed.apply(key))

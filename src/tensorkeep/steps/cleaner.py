@@ -144,7 +144,8 @@ class Cleaner:
             self._warn_once(
                 metric,
                 f"keep_best goes by the metric {metric!r}, which the latest steps of {self._folder} lack, so "
-                f"all of them are kept. They have {first_few(near or sorted(given)) or 'no metrics'}.",
+                f"all of them are kept. They have {first_few(near or sorted(given)) or 'no metrics'}. Pass "
+                "it in metrics=, or correct its name.",
             )
 
     def _warn_once(self, subject: object, message: str) -> None:

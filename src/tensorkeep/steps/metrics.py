@@ -203,5 +203,8 @@ def chosen_step(run: Run, step: Any, bests: tuple[Best, ...] = ()) -> int:
     if (found := best_step(run, bests)) is None:
         bests = bests or recorded_rules(run).keep_best
         why = f"no step has a value of {bests[0].metric!r}" if bests else "it was not saved with keep_best"
-        raise NotFoundError(f"The run {run.folder} has no best step: {why}. {describe_steps(run.steps)}.")
+        raise NotFoundError(
+            f"The run {run.folder} has no best step: {why}. {describe_steps(run.steps)}. Give a step's "
+            "number."
+        )
     return found

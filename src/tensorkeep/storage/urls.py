@@ -94,7 +94,10 @@ def as_url(path: object) -> Url | None:
         )
     steps = [step for step in key.split("/") if step not in ("", ".")]
     if ".." in steps or not key.isprintable():
-        raise ValueError(f"{match.string!r} has '..' or a control character, which no object's name may.")
+        raise ValueError(
+            f"{match.string!r} has '..' or a control character, which no object's name may. Write the path "
+            "without it."
+        )
     return Url("/".join([f"{scheme}://{bucket}", *steps]), {})
 
 

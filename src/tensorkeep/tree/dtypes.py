@@ -91,7 +91,10 @@ def as_dtype(dtype: Any) -> DType:
         for parse in (lambda: parse_dtype(name), lambda: np.dtype(dtype)):
             with suppress(TypeError, AttributeError, UnsupportedError):
                 return little_endian(parse())
-    raise TypeError(f"{dtype!r} is no dtype of NumPy or ml_dtypes, nor has it a counterpart there.")
+    raise TypeError(
+        f"{dtype!r} is no dtype of NumPy or ml_dtypes, nor has it a counterpart there. Give one such as "
+        "'float32' or 'bfloat16'."
+    )
 
 
 def is_float(dtype: DType) -> bool:

@@ -16,7 +16,10 @@ def require_step(run: object, step: float, steps: Collection[float]) -> None:
 def require_no_step(checkpoint: object, step: float | str | None) -> None:
     """Raises `NotFoundError` if a step is asked of a path that is a single checkpoint."""
     if step is not None:
-        raise NotFoundError(f"{checkpoint} is one checkpoint, not a run, so it has no step {step!r}.")
+        raise NotFoundError(
+            f"{checkpoint} is one checkpoint, not a run, so it has no step {step!r}. Leave the step out, or "
+            "give the run's folder."
+        )
 
 
 def describe_steps(steps: Collection[float], wanted: float | None = None) -> str:

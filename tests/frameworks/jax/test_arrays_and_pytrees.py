@@ -148,7 +148,7 @@ def test_typed_keys_come_back_with_any_target_or_none(path, impl):
 def test_a_key_of_another_generator_is_refused_though_its_data_has_the_same_shape(path):
     tk.save(path, {"x": jax.random.key(1, impl="rbg")})
     with pytest.raises(
-        tk.MismatchError, match="'x': a key of rbg is stored, but the state has one of unsafe"
+        tk.MismatchError, match="'x': a random key of rbg is stored, but the state has one of unsafe"
     ):
         restored(path, jax.random.key(1, impl="unsafe_rbg"))
 

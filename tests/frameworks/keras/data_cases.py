@@ -351,9 +351,9 @@ def test_a_checkpoint_without_its_place_reads_a_stream_from_the_start(tmp_path, 
         )
         run(tmp_path / "run", DATA["generator"], stop=4)
     shutil.copytree(tmp_path / "run", tmp_path / "twice")
-    with pytest.warns(UserWarning, match="does not record its place"):
+    with pytest.warns(UserWarning, match="does not record its position"):
         expected = run(tmp_path / "run", DATA["generator"])
-    with pytest.warns(UserWarning, match="does not record its place"):
+    with pytest.warns(UserWarning, match="does not record its position"):
         run(tmp_path / "twice", DATA["generator"], stop=1)
     assert run(tmp_path / "twice", DATA["generator"]) == expected
 

@@ -54,7 +54,10 @@ def copy_checkpoint(folder: Folder, target: Folder, recheck: bool, run: SharedFi
 def warn_of_rest(folder: Folder, rest: list[str]) -> None:
     """Warns that the files `rest` of a folder, if there are any, are not copied."""
     if rest:
-        warn(f"Only checkpoints are copied, and not {first_few(sorted(rest))} in {folder}.")
+        warn(
+            f"Only checkpoints are copied, and not {first_few(sorted(rest))} in {folder}. Copy those "
+            "yourself."
+        )
 
 
 def _names_in(folder: Folder) -> list[str]:

@@ -78,4 +78,7 @@ def _warn_if_ahead(run: Run, there: Run) -> None:
         max((position_of(each.path) for each in one.steps.values()), default=()) for one in (run, there)
     ]
     if latest[1] > latest[0]:
-        warn(f"{there.folder} has a later step of its own, {max(there.steps)}, which a resume takes.")
+        warn(
+            f"{there.folder} has a later step of its own, {max(there.steps)}, which a resume takes. To go on "
+            "from a copied step, use `tensorkeep rollback` there."
+        )

@@ -32,7 +32,8 @@ def removals(run: TrainerRun, rules: Rules, facts: Mapping[int, Facts], check: C
     """
     if run.folder.is_remote:
         raise UnsupportedError(
-            f"{run.folder} is a Trainer's folder in a bucket, which cannot be pruned there."
+            f"{run.folder} is a Trainer's folder in a bucket, which cannot be pruned there. Delete its old "
+            "steps with the bucket's own tools."
         )
     errors = {step: check_any(at.folder.path, check).error for step, at in run.steps.items()}
     whole = [step for step in run.steps if not errors[step]]

@@ -124,7 +124,8 @@ class TrainerRun:
             return latest
         if step == "best" and not (step := self.best_step()):
             raise NotFoundError(
-                f"The run {self.folder} has no best step, since its Trainer had no metric_for_best_model."
+                f"The run {self.folder} has no best step, since its Trainer had no metric_for_best_model. "
+                "Give a step's number."
             )
         require_step(self.folder, step, self.steps)  # type: ignore[arg-type]
         return self.steps[int(step)]

@@ -54,7 +54,7 @@ def charts(found: Findings) -> str:
     if any(each.logged.shape[1] + each.saved.shape[1] > 2 * _STRETCHES for each in drawn.values()):
         section += note(f"A long curve has the lowest and the highest point of each of {_STRETCHES} parts.")
     if any(len(each.abandoned) > _MOST_BRANCHES for each in drawn.values()):
-        section += note(f"Only the latest {_MOST_BRANCHES} abandoned branches are drawn.")
+        section += note(f"Only the latest {_MOST_BRANCHES} stretches of abandoned steps are drawn.")
     return section
 
 

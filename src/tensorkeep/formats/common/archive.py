@@ -58,7 +58,10 @@ class Member(Blob):
             return
         info, name = self._info, f"{self._info.filename!r} in {self.file.name}"
         if info.flag_bits & _ENCRYPTED or info.compress_type not in _READABLE_COMPRESSIONS:
-            raise UnsupportedError(f"{name} is encrypted, or compressed otherwise than by deflate")
+            raise UnsupportedError(
+                f"{name} is encrypted, or compressed otherwise than by deflate. Unpack it, and zip it again "
+                "without a password"
+            )
         magic, name_size, extra_size = _LOCAL_HEADER.unpack(self.file.read(info.header_offset, 30))
         local_name = self.file.read(info.header_offset + 30, name_size)
         encoding = "utf-8" if info.flag_bits & _UTF8 else "cp437"

@@ -154,7 +154,9 @@ def _finishing(name: str, file: FileWriter) -> Iterator[Output]:
 def single_file(at: Location, size: int = 0) -> Iterator[Output]:
     """Gives the output for a format of one file, which replaces any file at `at` when the block ends."""
     if at.names is not None:
-        raise UnsupportedError(f"Cannot save to {at}: it is a folder, and this format is one file.")
+        raise UnsupportedError(
+            f"Cannot save to {at}: it is a folder, and this format is one file. Give the path of a file."
+        )
     if file := at.parent.create_in_place(at.name, size):
         with _finishing(at.name, file) as output:
             yield output

@@ -174,7 +174,8 @@ class Files(Store):
             raise UnsupportedError(f"Cannot read {self._subject(tensor)}{self.at}: {error}.") from None
         except MemoryError:
             raise UnsupportedError(
-                f"Cannot read {self._subject(tensor)}{self.at}: it does not fit in memory."
+                f"Cannot read {self._subject(tensor)}{self.at}: it does not fit in memory. Free some, or use "
+                "a larger machine."
             ) from None
         except RecursionError:
             raise UnsupportedError(f"Cannot read {self.at}: it is nested too deeply.") from None

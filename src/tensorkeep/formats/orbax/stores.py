@@ -115,7 +115,7 @@ class _Database(Store):
 
     def _too_large(self) -> UnsupportedError:
         return UnsupportedError(
-            f"The index of {self._at} takes over {limits.HEADER_BYTES:,} bytes, or one of its nodes over "
+            f"The index of {self._at} takes over {limits.HEADER_BYTES:,} bytes, or one part of it over "
             f"{_MOST_NODE_BYTES:,}, which are the limits. Save it with larger chunks."
         )
 

@@ -148,7 +148,11 @@ class TreeReader:
             return self._array(name, {"framework": "numpy"})
         if any(self._store.find(name, file) for file in (".zarray", "zarr.json")):
             return self._array(name, {})
-        return Unreadable(self._files, f"a program's own handler has stored it, as the type {kind!r:.80}")
+        return Unreadable(
+            self._files,
+            f"a program's own handler has stored it, as the type {kind!r:.80}. Restore it with that program, "
+            "or leave it out",
+        )
 
     def _array(self, name: str, traits: dict[str, Any]) -> Node:
         if name in self._arrays:  # Orbax gives {"a.b": x} and {"a": {"b": y}} one name.

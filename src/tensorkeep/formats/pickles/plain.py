@@ -42,10 +42,13 @@ def tree_of(
     pickle = unpickle(stream, blob.size, credit)
     if more := blob.size - stream.tell():
         raise UnsupportedError(
-            f"its pickle is followed by {more:,} more bytes, as after several dumps to one file"
+            f"its pickle is followed by {more:,} more bytes, as after several dumps to one file. If you "
+            "trust it, load it with pickle, and save that with tensorkeep"
         )
     if pickle.persistent_ids:
-        raise UnsupportedError("its pickle refers to values that are stored outside it")
+        raise UnsupportedError(
+            "its pickle refers to values that are stored outside it. Load it with the program that wrote it"
+        )
     converter = _PlainConverter(pickle.size)
     converter.allow(
         blob.size // 64

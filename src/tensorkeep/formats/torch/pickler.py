@@ -155,7 +155,10 @@ class Pickler:
             if isinstance(node, Tensor):
                 return self._dense(node) + self._remember(node)
             if not isinstance(node, Value):
-                raise UnsupportedError(f"Cannot save {key!r}: it is neither a tensor nor a plain value.")
+                raise UnsupportedError(
+                    f"Cannot save {key!r}: it is neither a tensor nor a plain value. Leave it out, or use "
+                    "tensorkeep's own format."
+                )
             is_mutable = type(node.value) in (list, set)
             return _plain(node.value) + (self._remember(node) if is_mutable else b"")
         except _CannotHold as what:

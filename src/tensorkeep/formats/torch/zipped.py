@@ -37,7 +37,10 @@ def read(files: Files, file: File) -> Node:
     pickle = unpickle(io.BytesIO(stored.read()), stored.size, _USUAL_COMPRESSION * file.size)
     root = tree_of(pickle, storages)
     if isinstance(root, Branch) and not root.children and any(map(_is_constant, records)):
-        raise UnsupportedError("it is a frozen TorchScript module, whose weights have lost their names")
+        raise UnsupportedError(
+            "it is a frozen TorchScript module, whose weights have lost their names. Save the module before "
+            "it is frozen"
+        )
     files.further_checks += [partial(_check, blob) for blob in (*records.values(), *storages.unused())]
     return root
 
@@ -50,7 +53,7 @@ def _records(members: dict[str, Member]) -> dict[str, Member]:
     folder = min(folders, key=len)
     # TorchScript's extra files may have the pickle's name, but lie beneath its folder.
     if not all(other.startswith(folder) for other in folders):
-        raise UnsupportedError(f"it holds several checkpoints, {first_few(folders)}")
+        raise UnsupportedError(f"it holds several checkpoints, {first_few(folders)}. Zip each of them alone")
     for name, member in members.items():
         if not name.startswith(folder):
             member.check()

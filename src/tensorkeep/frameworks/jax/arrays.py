@@ -61,7 +61,9 @@ class ArrayPlace(TensorPlace):
         if isinstance(stored, Tensor):
             ours, theirs = self.spec.traits.get(KEY_IMPL), stored.spec.traits.get(KEY_IMPL)
             if ours and theirs and ours != theirs:
-                return plan.mismatch(key, f"a key of {theirs} is stored, but the state has one of {ours}")
+                return plan.mismatch(
+                    key, f"a random key of {theirs} is stored, but the state has one of {ours}"
+                )
             if self._is_number() and _is_exported_number(stored) and stored.dtype != self.dtype:
                 plan.use(stored)
                 stored = Value(stored.read().item())

@@ -73,7 +73,10 @@ def flatten(node: Any) -> tuple[dict[Any, Any], Any]:
         for (step,), child in pairs
     }
     if len(children) < len(pairs):
-        raise CannotStore(f"its {type(node).__name__} gives two children one key. Register it with others.")
+        raise CannotStore(
+            f"its {type(node).__name__} gives two children one key. Register the class with a different key "
+            "for each child."
+        )
     return children, treedef
 
 

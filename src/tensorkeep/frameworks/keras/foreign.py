@@ -244,7 +244,11 @@ class _KerasFile(_Finder):
         if own.keys() != given.keys():
             if not self._plan.skips(key, place):
                 sizes = f"{len(given)} variables are stored, and the {type(owner).__name__} has {len(own)}"
-                self._plan.mismatch(key, f"{sizes}. A Keras file has only their positions to match them by")
+                self._plan.mismatch(
+                    key,
+                    f"{sizes}. A Keras file has only their positions to match them by, so build it as it was "
+                    "saved",
+                )
             self._plan.use(*given.values())
             self._handled.update(_own_places(place))
         elif all(isinstance(value, keras.Variable) for value in own.values()):

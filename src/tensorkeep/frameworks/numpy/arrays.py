@@ -179,7 +179,7 @@ def _spec(dtype: DType, shape: tuple[int, ...]) -> Spec:
     try:
         described = describe_dtype(dtype)
     except UnsupportedError as error:
-        raise CannotStore(f"{error}. Convert the array to another.") from None
+        raise CannotStore(f"{error}. Convert the array to another dtype.") from None
     stored = little_endian(dtype)
     traits = {"framework": "numpy"} | ({} if stored == dtype else {"byte_order": described})
     return Spec(stored, shape, traits)

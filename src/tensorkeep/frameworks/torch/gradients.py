@@ -128,7 +128,10 @@ class Gradients:
 
 def _regroup(_: Any, own: Any, first: Branch, rank: int, new_ranks: str) -> tuple[Node, str]:
     """Returns the gradients that a rank takes when the number of ranks has changed, and what that loses."""
-    return own or first, "the update that was being accumulated is made of other samples"
+    return (
+        own or first,
+        "the update that was being accumulated is made of other samples than in an unbroken run",
+    )
 
 
 class GradientsPlace(Stateful):

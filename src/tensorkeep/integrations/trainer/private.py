@@ -73,7 +73,8 @@ class TrainerOverrides(Trainer):  # type: ignore[misc]
     def __running(self) -> TrainCall:
         if self.__call is None:
             raise UnsupportedError(
-                f"{type(self).__name__} does not call Trainer.train, so TrainerMixin cannot serve it."
+                f"{type(self).__name__} does not call Trainer.train, so TrainerMixin cannot serve it. Call "
+                "super().train() in its train()."
             )
         return self.__call
 
@@ -316,7 +317,7 @@ def _refuse_unsupported(trainer: Any) -> None:
     if lacking := [name for name in overridden if not hasattr(Trainer, name)]:
         raise UnsupportedError(
             f"TrainerMixin does not work with transformers {transformers.__version__}, whose Trainer has no "
-            f"{lacking[0]}. It is tested with transformers 5.27."
+            f"{lacking[0]}. Install transformers 5.27, which it is tested with."
         )
     args, state = trainer.args, trainer.accelerator.state
     fsdp = getattr(state, "fsdp_plugin", None)
@@ -329,4 +330,7 @@ def _refuse_unsupported(trainer: Any) -> None:
         "save_on_each_node; use a folder that all nodes share": args.save_on_each_node,
     }
     if what := next((name for name, is_used in found.items() if is_used), None):
-        raise UnsupportedError(f"TrainerMixin cannot save a run with {what}. Nothing has been trained.")
+        raise UnsupportedError(
+            f"TrainerMixin cannot save a run with {what}. Nothing has been trained. Change that setting, or "
+            "use the Trainer without the mixin."
+        )

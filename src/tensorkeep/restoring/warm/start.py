@@ -124,7 +124,7 @@ def _check_scales(plan: WarmPlan, stored: StoredCheckpoint) -> None:
         if each.weight in taken and each.scale not in plan.sources_used:
             raise _refusal(
                 stored,
-                f"{each.key!r} is quantized, and the state has no place for its scale {each.scale_key!r}.",
+                f"{each.key!r} is quantized, and the state has no tensor for its scale {each.scale_key!r}.",
                 "Use a quantized model, or multiply the two with source.map() and drop() the scale.",
             )
 

@@ -19,7 +19,10 @@ def mismatch(loader: Any, stored: dict[Any, Any]) -> str | None:
         return None
     for name, live in sizes_of(loader).items():
         if stored.get(name) != live:
-            return f"it was saved in mid-epoch with the {name} {stored.get(name)}, and now has {live}"
+            return (
+                f"it was saved in mid-epoch with the {name} {stored.get(name)}, and now has {live}. Use the "
+                "same data and batch size"
+            )
     if stored["batches"] == stored.get("length"):
         return None
     before, now = stored.get("workers", 0), worker_count(loader)

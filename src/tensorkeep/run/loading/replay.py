@@ -9,7 +9,7 @@ from tensorkeep.run.loading.draws import repeat_draws
 from tensorkeep.run.loading.sketches import Sketch, has_same_samples, is_same_batch, sketch
 from tensorkeep.run.random_state import RandomState
 
-SKIP_IT = "skip= the loader to begin its epochs anew"
+SKIP_IT = "name the loader in skip= to begin its epochs anew"
 """The remedy that ends the message of each refusal."""
 
 
@@ -68,8 +68,8 @@ class Replay:
             unseen = self._start.get("unseen") if checks and number == batches else None
             if unseen and not is_same_batch(unseen, sketch(batch)):
                 self._warn(
-                    "its epoch began before any save or resume had met it, so augmentation will differ. "
-                    "Wrap it in ResumableLoader"
+                    "its epoch began before the first save or resume, so augmentation will differ. Wrap it "
+                    "in ResumableLoader"
                 )
         if after_first and after_first != fingerprint(RandomState().state_dict()):
             self._warn("if it takes its order from a global generator, give it one of its own")

@@ -67,7 +67,7 @@ def _numbers(value: Any) -> NDArray[Any]:
     if isinstance(value, list | tuple):
         return np.asarray([_numbers(each) for each in value], np.float64)
     if not is_array(value):
-        raise TypeError(f"a {type(value).__name__} has no place in a summary")
+        raise TypeError(f"a {type(value).__name__} cannot be part of a summary")
     array = as_array(value)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"its dtype is {array.dtype}")

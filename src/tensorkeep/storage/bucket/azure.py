@@ -75,9 +75,11 @@ def _fields_of(text: str) -> dict[str, str]:
     for number, (name, _, value) in enumerate(parts, 1):
         # The name is not shown, because a stray key looks like one.
         if not _FIELD.fullmatch(name.strip().lower()) or not value.strip():
-            raise BadSetting(f"Part {number} of the connection string has an unknown name or no value.")
+            raise BadSetting(
+                f"Part {number} of the connection string has an unknown name or no value. Check it."
+            )
     if "blobsecondaryendpoint" in fields and "blobendpoint" not in fields:
-        raise BadSetting("The connection string has BlobSecondaryEndpoint, but no BlobEndpoint.")
+        raise BadSetting("The connection string has BlobSecondaryEndpoint, but no BlobEndpoint. Add that.")
     if fields.get("usedevelopmentstorage", "").lower() != "true":
         return fields
     host = re.sub(r"(:\d+)?/?$", "", fields.get("developmentstorageproxyuri", "http://127.0.0.1"), count=1)

@@ -72,7 +72,7 @@ class Settings:
                     "storage_options."
                 )
             elif unknown := re.match(r"Invalid key: (\w+)", str(error)):
-                problem = f"storage_options has an unknown name, {unknown[1]!r}."
+                problem = f"storage_options has an unknown name, {unknown[1]!r}. Check its spelling."
         raise ValueError(f"Cannot use {self._scheme}://{self._bucket}. {problem}")
 
 

@@ -129,7 +129,10 @@ class _Match:
                 # Without a record, other things than the adapter may be stored beside it.
                 is_of_adapter = self._record or not self._model.holders.isdisjoint(re.split(r"[./]", key))
                 if is_of_adapter:
-                    self._plan.mismatch(key, "the model has no place for this part of the adapter")
+                    self._plan.mismatch(
+                        key,
+                        "the model lacks this part of the adapter. Build it with the saved adapter config",
+                    )
 
     def _compare(self, adapter: str, theirs: dict[str, Any], *, has_base: bool) -> None:
         """Fails the restore if the live config would read the adapter's tensors otherwise."""

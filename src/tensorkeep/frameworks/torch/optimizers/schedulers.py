@@ -137,7 +137,7 @@ class _SchedulerPlace(Stateful):
         for name in ("base_lrs", "min_lrs", private.SCHEDULER_PARTS):
             theirs, mine = (len(children_of(side.children.get(name))) for side in (stored, self))
             if theirs and mine and theirs != mine:
-                return f"its {name} are {mine}, but {theirs} are stored"
+                return f"it has {mine} {name}, but {theirs} are stored"
         optimizer = getattr(self.target, "optimizer", None)
         if any(
             isinstance(each, OptimizerPlace) and each.target is optimizer and each.groups_moved

@@ -30,7 +30,10 @@ def frozen(value: Any, depth: int = 0) -> Any:
     """Returns a context as a plain value. Raises `CannotStore` if something in it cannot be compared."""
     cls = type(value)
     if depth > _MOST_LEVELS:
-        raise CannotStore("the context that __tensor_flatten__ gives has no end. Give only its settings.")
+        raise CannotStore(
+            "the context that __tensor_flatten__ gives holds itself, or is nested too deeply. Give only its "
+            "settings."
+        )
     if cls in SCALARS:
         return value
     if isinstance(value, enum.Enum):
@@ -48,7 +51,10 @@ def frozen(value: Any, depth: int = 0) -> Any:
         return value.item()
     if isinstance(value, torch.Tensor | np.ndarray):
         if np.prod(value.shape) > _MOST_VALUES or getattr(value, "is_meta", False):
-            raise CannotStore("its context has a tensor. Name that among the inner tensors instead.")
+            raise CannotStore(
+                "the context that __tensor_flatten__ gives has a tensor. Name that among the inner tensors "
+                "instead."
+            )
         return Symbol(class_name(cls), "values", value.tolist())
     if hasattr(value, "__qualname__"):  # It is a class or a function.
         return Symbol(class_name(cls), "name", {"name": f"{value.__module__}:{value.__qualname__}"})

@@ -49,7 +49,10 @@ class DTensorPlace(ShardedPlace):
         local = private.shard_of(self.target)
         local = local.wait() if private.is_pending(local) else local
         if type(local) not in (torch.Tensor, torch.nn.Parameter):
-            raise CannotStore(f"its shard is a {type(local).__name__}, which keeps its values elsewhere.")
+            raise CannotStore(
+                f"its shard is a {type(local).__name__}, which keeps its values elsewhere. Make the DTensor "
+                "of a plain tensor."
+            )
         expected = self._regions[-1][1].end if self._regions else None
         if tuple(local.shape) != expected and (expected is not None or local.numel()):
             raise CannotStore(

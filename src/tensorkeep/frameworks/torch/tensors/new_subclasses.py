@@ -45,8 +45,8 @@ def blank_for(stored: Node, plan: Plan, trusts: Callable[[type], bool], device: 
     name, cls = contexts.short_name(header["class"]), plan.find_class(str(header["class"]))
     if not (cls and issubclass(cls, torch.Tensor) and hasattr(cls, "__tensor_flatten__") and trusts(cls)):
         raise CannotTake(
-            f"a {name} is stored, and the state has none there. Put one there, or allow its class with "
-            f"torch.serialization.add_safe_globals([{name}])"
+            f"a {name} is stored, and the state has none there. Put one in the state, or allow its class "
+            f"with torch.serialization.add_safe_globals([{name}])"
         )
     children = children_of(stored).items()
     inner = {
@@ -69,5 +69,5 @@ def blank_for(stored: Node, plan: Plan, trusts: Callable[[type], bool], device: 
         return tensor
     except Exception as error:
         raise CannotTake(
-            f"a {name} is stored, and none can be made of its context ({error!s:.200}). Put one there"
+            f"a {name} is stored, and none can be made of its context ({error!s:.200}). Put one in the state"
         ) from error

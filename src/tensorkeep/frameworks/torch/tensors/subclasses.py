@@ -108,7 +108,10 @@ class SubclassPlace(Group):
             elif part is not (again := getattr(tensor, name)) and (
                 is_subclass(part) or not part.is_set_to(again)
             ):
-                raise CannotStore(f"its {name} is made anew each time, so that it could not be restored.")
+                raise CannotStore(
+                    f"its {name} is made anew each time, so that it could not be restored. Keep that tensor "
+                    "in an attribute."
+                )
             elif name not in private.SUBCLASS_CACHES:
                 self.children[name] = visit(part, name)
 
