@@ -141,7 +141,7 @@ def test_bad_rules_and_steps_are_refused(path):
             tk.Best(*arguments)
     manager = save_all(path, [1])
     for step, error in [
-        ("last", ValueError),
+        ("newest one", ValueError),
         (1.0, TypeError),
         ("best", tk.NotFoundError),
         (2, tk.NotFoundError),
