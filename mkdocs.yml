@@ -10,8 +10,9 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
+extra_css: [style.css]
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
 nav:
@@ -53,8 +54,8 @@ nav:
       - guide/tensorflow-files.md
       - guide/versions.md
   - Reference:
-      - reference/api.md
-      - reference/commands.md
+      - Python: reference/api.md
+      - Commands: reference/commands.md
   - Concepts:
       - glossary.md
       - guarantees.md
