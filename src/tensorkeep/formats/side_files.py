@@ -17,7 +17,7 @@ _LEFT_OUT = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|pkl|h5|hdf5|keras|msgpack|np[yz]|distcp|gguf|ot|pb|tflite|onnx\w*)"
     r"|.*\.(onnx\.data|index|meta|data-\d+-of-\d+|index(\.\w+)?\.json|pending|writing)"
     # What would make the export look like an adapter, a pipeline, or a checkpoint of a run.
-    r"|(adapter_config|model_index|trainer_state|manifest)\.json|events\.out\.tfevents.*|\..*",
+    r"|(adapter_config|model_index|trainer_state|manifest|tensorkeep)\.json|events\.out\.tfevents.*|\..*",
     re.IGNORECASE,
 )
 _OF_A_TOKENIZER = re.compile(r".*(token|vocab|merges|piece|tekken).*", re.IGNORECASE)
