@@ -93,7 +93,7 @@ def test_options_are_for_their_formats(path):
     with pytest.raises(ValueError, match="state_file is for format='tensorflow'"):
         tk.save(path, {}, state_file=True)
     with pytest.raises(ValueError, match="above 0"):
-        tk.save(path, {}, format="huggingface", max_shard_bytes="5GB")
+        tk.save(path, {}, format="huggingface", max_shard_bytes="plenty")
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -146,7 +146,7 @@ def test_a_folder_opens_at_its_latest_step_or_the_one_asked_for(written, path, p
     assert tk.load(path)["step"] == 10
     with tk.open(path, step=9) as source:
         assert source["step"].read() == 9
-    for step, message in [(3, "has the steps 2, 9, 10"), ("best", "own runs have metrics")]:
+    for step, message in [(3, "has the steps 2, 9, 10"), ("best", "Trainer have metrics")]:
         with pytest.raises(tk.NotFoundError, match=message):
             tk.open(path, step=step)
     with pytest.raises(tk.NotFoundError, match="not a run"):

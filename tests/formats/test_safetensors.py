@@ -188,7 +188,7 @@ def test_a_name_too_long_for_a_disk_is_damage(folder, name):
 
 def test_an_index_that_is_no_json_is_called_that(folder):
     (folder / INDEX).write_text("// edited\n" + (folder / INDEX).read_text())
-    with pytest.raises(tk.CorruptError, match="JSONDecodeError"):
+    with pytest.raises(tk.CorruptError, match="is not JSON"):
         tk.open(folder)
 
 

@@ -247,9 +247,8 @@ def test_stored_run_of_format_1_resumes(tmp_path):
     data = ROOT / "tests/data/version-1"
     launch = runpy.run_path(str(data / "write_trainer.py"))["launch"]
     shutil.copytree(data / "trainer", tmp_path / "a")
-    resumed, unbroken = launch(tmp_path / "a"), launch(tmp_path / "b")
-    resumed.train(resume_from_checkpoint=True)
-    unbroken.train()
+    (resumed := launch(tmp_path / "a")).train(resume_from_checkpoint=True)
+    (unbroken := launch(tmp_path / "b")).train()
     assert tk.open(tmp_path / "a/checkpoint-1/tensorkeep").metadata["position"]["batches"] == 1
     torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
 

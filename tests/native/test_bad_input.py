@@ -34,8 +34,9 @@ def test_places_that_hold_no_checkpoint(path, read):
     (path / "manifest.json").write_text('{"name": "a web app", "version": 3}')
     with pytest.raises(tk.NotFoundError, match="another program"):
         read(path)
+    (path / "notes.txt").write_text("not a checkpoint")
     with pytest.raises(tk.UnsupportedError, match="is a file"):
-        read(path / "manifest.json")
+        read(path / "notes.txt")
     with pytest.raises(tk.UnsupportedError, match="ftp://"):
         read("ftp://127.0.0.1/run")
 

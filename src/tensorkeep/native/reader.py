@@ -140,6 +140,8 @@ class Reader(PieceStore):
         """Returns the bytes of a writer's index, checked against the manifest."""
         name = names.index_name(self.save_id, writer)
         size = self._indexes[writer][0]
+        if type(size) is not int:
+            raise Damage(f"{names.MANIFEST} gives no size for {name}")
         try:
             with closing(self.folder.open(name)) as file:
                 is_near = file.size <= max(size + 64, documents.MOST_UNCHECKED_BYTES)

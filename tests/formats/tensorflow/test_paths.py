@@ -70,7 +70,7 @@ def test_two_sets_of_v1_shards_are_not_mixed(tmp_path):
 
 def test_a_run_opens_what_its_state_file_names_or_a_step(run):
     assert [step_at(run), step_at(run / "checkpoint"), step_at(run, step=100)] == [20, 20, 100]
-    with pytest.raises(tk.NotFoundError, match=r"no checkpoint of step 7\. It has the steps 9, 20, 100"):
+    with pytest.raises(tk.NotFoundError, match=r"no checkpoint of step 7\..* It has the steps 9, 20, 100"):
         tk.open(run, step=7)
     with pytest.raises(tk.NotFoundError, match="not a run"):
         tk.open(run / "model.ckpt-9", step=20)

@@ -240,10 +240,9 @@ def test_plain_values_keep_their_types(saved, protocol):
 
 
 @pytest.mark.parametrize("protocol", [2, 5])
-def test_values_that_our_format_has_no_type_for(saved, protocol):
+def test_bytearrays_ranges_and_slices(saved, protocol):
     state = [bytearray(b"ab"), range(1, 5), slice(None, 2)]
-    spans = [{"start": 1, "stop": 5, "step": 1}, {"start": None, "stop": 2, "step": None}]
-    assert_same(load(saved(state, pickle_protocol=protocol)), [b"ab", *spans])
+    assert_same(load(saved(state, pickle_protocol=protocol)), [b"ab", *state[1:]])
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 4, 5])

@@ -56,6 +56,6 @@ def test_the_cases_pass_on(backend, killed_runs, tmp_path):
 def test_importing_the_integrations_imports_no_framework():
     run_python("""
         import sys, tensorkeep.integrations
-        assert dir(tensorkeep.integrations) == ["KerasCallback", "LightningCheckpointIO"]
+        assert dir(tensorkeep.integrations) == ["KerasCallback", "LightningCheckpointIO", "TrainerMixin"]
         assert not {"keras", "torch", "lightning", "jax", "tensorflow"} & set(sys.modules)
     """)

@@ -9,6 +9,7 @@ from collections import OrderedDict
 
 import pytest
 from ranks import on_ranks
+from tiny_models import tiny_unet
 
 torch = pytest.importorskip("torch")
 private = importlib.import_module("tensorkeep.frameworks.torch.private")
@@ -366,3 +367,34 @@ def test_torchao_makes_its_moments_on_request():
     assert private.low_bit_moment(optimizer, torch.ones(4096), True).signed
     assert type(private.low_bit_moment(optimizer, torch.ones(256), False)) is torch.Tensor
     assert not private.low_bit_moment(optimizer, torch.ones(256), False, even_if_small=True).signed
+
+
+def test_names_that_only_some_schedulers_have():
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1)
+    one_cycle = vars(torch.optim.lr_scheduler.OneCycleLR(optimizer, 1, 10, anneal_strategy="linear"))
+    cyclic = vars(torch.optim.lr_scheduler.CyclicLR(optimizer, 0.1, 1))
+    assert [one_cycle[name] for name in private.ANNEAL_KINDS if name in one_cycle] == ["linear"]
+    assert private.SCHEDULER_NOVELTIES & cyclic.keys()
+
+
+def test_result_of_a_collective_is_pending():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    assert private.is_pending(AsyncCollectiveTensor(torch.ones(1)))
+    assert not private.is_pending(torch.ones(1))
+
+
+def test_cache_of_torchaos_float8_weights():
+    module = pytest.importorskip("torchao.float8.fsdp_utils")
+    weight = module.WeightWithDynamicFloat8CastTensor(
+        torch.ones(2), None, torch.float8_e4m3fn, torch.ones(())
+    )
+    assert set(private.SUBCLASS_CACHES) < set(weight.__tensor_flatten__()[0])
+
+
+def test_origin_of_a_diffusers_model(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    tiny_unet().save_pretrained(tmp_path)
+    assert str(diffusers.UNet2DModel.from_pretrained(tmp_path).config[private.DIFFUSERS_ORIGIN]) == str(
+        tmp_path
+    )

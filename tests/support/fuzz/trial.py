@@ -41,7 +41,12 @@ class Trial:
         # Whatever is imported on first use is imported now. After that, an import is a finding.
         for module in pkgutil.walk_packages(formats.__path__, "tensorkeep.formats."):
             importlib.import_module(module.name)
-        for name in ("ml_dtypes", "unicodedata"):
+        for name in (
+            "ml_dtypes",
+            "unicodedata",
+            "tensorkeep.catalog.trainer.run",
+            "tensorkeep.catalog.trainer.checkpoint",
+        ):
             importlib.import_module(name)
         for encoding in _ENCODINGS:
             codecs.lookup(encoding)

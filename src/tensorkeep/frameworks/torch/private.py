@@ -241,6 +241,12 @@ def has_load_hooks(optimizer: Any) -> bool:
     )
 
 
+# diffusers
+
+DIFFUSERS_ORIGIN = "_name_or_path"
+"""The member of a model's config that has the path which it was loaded from."""
+
+
 # torchao
 
 SUBCLASS_CACHES = ("_precomputed_scale",)

@@ -68,7 +68,7 @@ def _of_transformers(model: Any) -> Record:
 
 def _of_diffusers(model: Any) -> Record:
     config = json.loads(model.to_json_string()) | {"_class_name": _class_name(model)}
-    config.pop("_name_or_path", None)
+    config.pop(private.DIFFUSERS_ORIGIN, None)
     return Record(pretrained.DIFFUSERS, {pretrained.CONFIG: as_text(config)})
 
 
