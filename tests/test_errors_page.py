@@ -143,6 +143,17 @@ def _():
         tk.save("ckpt", state(), distributed=True)
 
 
+@provokes("... is sharded across processes, and this one has only a part of it")
+def _():
+    tk.save("ckpt", {"w": tk.Shard(np.ones(2), (0,), (4,))})
+
+
+@provokes("Step ... has the very same arrays as step ...")
+def _():
+    forgotten = {"w": pytest.importorskip("jax.numpy").ones(3)}
+    train([1, 2, 3], lambda step: forgotten)
+
+
 @provokes("Cannot save step ...: the run ... is at step ...")
 def _():
     train([10])

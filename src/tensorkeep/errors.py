@@ -95,4 +95,5 @@ def warn(message: str) -> None:
         frame.f_code.co_filename.startswith(home) or "contextlib" in frame.f_code.co_filename
     ):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    # A thread of ours has no such line, and one of Python's own would look like a crash.
+    warnings.warn(message, stacklevel=2 if frame.f_globals.get("__name__") == "threading" else level)

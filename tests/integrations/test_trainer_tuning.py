@@ -90,6 +90,12 @@ def test_new_head_needs_no_seed(tmp_path, base):
     assert_same_run(trained(tmp_path / "b", resume=resume, model=lambda: model(2), data=lambda: rows), whole)
 
 
+def test_adapter_with_another_alpha_is_refused(tmp_path):
+    crashed(tmp_path, 5, model=lambda: with_lora(tiny_gpt(), lora_alpha=8))
+    with pytest.raises(tk.MismatchError, match="lora_alpha of the adapter 'default' was 8, and is now 32"):
+        trained(tmp_path, resume=True, model=lambda: with_lora(tiny_gpt(), lora_alpha=32))
+
+
 def test_early_stopping_keeps_its_patience_and_stays_stopped(tmp_path):
     def options(patience=2):
         return EVALUATING | {"callbacks": [transformers.EarlyStoppingCallback(patience, 10.0)]}

@@ -45,8 +45,11 @@ class Lease:
         """Removes the lease and stops its renewal. It may be called more than once."""
         if os.getpid() != self._pid:  # A forked child must not end its parent's lease.
             return
+        # A second call may come as Python shuts down, when the thread may have been stopped with the lock.
+        if self._has_ended.is_set():
+            return
+        self._has_ended.set()
         with self._lock, suppress(OSError):
-            self._has_ended.set()
             if self._name:
                 end_lease(self._folder, self._name)
 

@@ -73,8 +73,9 @@ class Repeats:
             raise CheckpointError(
                 f"Step {step} has the very same arrays as step {self._step}, such as "
                 f"{key or next(iter(arrays))!r}, and {sign}, so it was not saved. Put the new tree into the "
-                "state: state['train'] = train_step(...). If they are meant to stay the same, save copies: "
-                "jax.tree.map(jax.numpy.copy, tree)."
+                "state: state['train'] = train_step(...). "
+                f"Step {self._step} may then be stale too, so go back before it. If the arrays are meant to "
+                "stay the same, save copies: jax.tree.map(jax.numpy.copy, tree)."
             )
 
 

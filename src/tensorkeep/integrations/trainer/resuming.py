@@ -14,9 +14,10 @@ from tensorkeep.catalog.trainer import checkpoint, commit
 from tensorkeep.catalog.trainer.checkpoint import MODEL, TrainerFiles
 from tensorkeep.catalog.trainer.run import TrainerRun, is_finished, trainer_state
 from tensorkeep.distributed import Call
-from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError, first_few, warn
+from tensorkeep.errors import CorruptError, MismatchError, NotFoundError, UnsupportedError, first_few, warn
 from tensorkeep.formats.common.documents import parsed_file
 from tensorkeep.formats.common.location import Location
+from tensorkeep.frameworks.torch.modules.peft_restore import changed_settings
 from tensorkeep.integrations.trainer.weights import Base
 from tensorkeep.native.checks import damaged
 from tensorkeep.restoring.policies import Strict
@@ -24,6 +25,8 @@ from tensorkeep.restoring.restore import restore
 from tensorkeep.storage import Folder, locate
 from tensorkeep.storage.open_files import Damage
 from tensorkeep.tree.nodes import children_of
+from tensorkeep.tree.pretrained import PEFT, record_of
+from tensorkeep.tree.stored import StoredCheckpoint
 
 NewCall = Callable[[str], Call]
 
@@ -169,9 +172,25 @@ def restore_state(path: str, state: dict[str, Any], base: Base, call: Call) -> N
         with call.guarded():
             if call.rank == 0:
                 base.check(stored.store.base, path)
+            _check_adapters(stored, state[MODEL])
         present = children_of(stored.tree.root)
         # A loss scaler comes and goes with fp16.
         state = {name: each for name, each in state.items() if name in present or name == MODEL}
         others = [name for name in present if name not in state]
         skip = f"^({'|'.join(others)})(/|$)" if others else None
         restore(stored, Strict(state, skip, "live"), call if call.size > 1 else None)
+
+
+def _check_adapters(stored: StoredCheckpoint, model: Any) -> None:
+    """Raises if an adapter would now compute something else, which `settings="live"` would let pass."""
+    record = record_of(children_of(stored.tree.root)[MODEL])
+    if record is None or record.library != PEFT:
+        return
+    for name in record.configs.keys() & getattr(model, "peft_config", {}).keys():
+        if changes := changed_settings(
+            name, record.config(name), vars(model.peft_config[name]), has_base=True
+        ):
+            raise MismatchError(
+                f"Cannot resume {stored.path}: {changes}, so its weights would compute something else. Use the "
+                "saved config, or another output_dir."
+            )

@@ -140,16 +140,12 @@ class _Match:
         places = (self._contents.places[model.prefix + name] for name in model.tensors_of(adapter))
         if not any(place in plan.taken for place in places):
             return
-        ours = vars(model.adapters[adapter])
-        changes = [
-            f"{name} of the adapter {adapter!r} was {theirs[name]!r:.80}, and is now {ours[name]!r:.80}"
-            for name in _differing(theirs, ours, has_base)
-        ]
+        changes = changed_settings(adapter, theirs, vars(model.adapters[adapter]), has_base=has_base)
         if not changes or plan.settings == "live":
             return
         self._refuse(
             adapter,
-            f"{'; '.join(changes)}, so its weights would compute something else. Build the model with the "
+            f"{changes}, so its weights would compute something else. Build the model with the "
             "saved config, or restore with settings='live' if that is meant",
         )
 
@@ -160,6 +156,14 @@ class _Match:
                 self._plan.mismatch(key, reason)
                 if not self._plan.is_warm:
                     return
+
+
+def changed_settings(adapter: str, theirs: dict[str, Any], ours: dict[str, Any], *, has_base: bool) -> str:
+    """Words how the live config would read an adapter's tensors otherwise. It is empty if it would not."""
+    return "; ".join(
+        f"{name} of the adapter {adapter!r} was {theirs[name]!r:.80}, and is now {ours[name]!r:.80}"
+        for name in _differing(theirs, ours, has_base)
+    )
 
 
 def _differing(theirs: dict[str, Any], ours: dict[str, Any], has_base: bool) -> Iterator[str]:
