@@ -126,9 +126,10 @@ def test_best_model_may_be_a_stock_checkpoint_with_converted_weights(tmp_path):
 
 
 def test_best_model_is_refused_if_its_base_has_changed_since(tmp_path):
+    transformers.set_seed(0)
     model = with_lora(tiny_gpt())
     weight = model.base_model.model.transformer.ln_f.weight
-    change = on("on_step_end", lambda _, state, __: weight.data.mul_(1 + (state.global_step == 6) / 1000))
+    change = on("on_step_end", lambda _, state, __: weight.data.mul_(1 + (state.global_step == 9) / 1000))
     with pytest.raises(tk.MismatchError, match="ln_f/weight"):
         trained(tmp_path, model=lambda: model, callbacks=[change], **FIRST_IS_BEST)
 

@@ -187,10 +187,9 @@ def _check_adapters(stored: StoredCheckpoint, model: Any) -> None:
     if record is None or record.library != PEFT:
         return
     for name in record.configs.keys() & getattr(model, "peft_config", {}).keys():
-        if changes := changed_settings(
-            name, record.config(name), vars(model.peft_config[name]), has_base=True
-        ):
+        ours = vars(model.peft_config[name])
+        if changes := changed_settings(name, record.config(name), ours, has_base=True):
             raise MismatchError(
-                f"Cannot resume {stored.path}: {changes}, so its weights would compute something else. Use the "
-                "saved config, or another output_dir."
+                f"Cannot resume {stored.path}: {changes}, so its weights would compute something else. Use "
+                "the saved config, or another output_dir."
             )
