@@ -362,8 +362,10 @@ def test_no_file_leads_outside_the_folder(tmp_path):
         (tmp_path / "plain" / "_METADATA").write_text(json.dumps(record))
         with pytest.raises(tk.CorruptError, match="not inside its folder"):
             tk.open(tmp_path / "plain")
-    folder = tmp_path / "ocdbt"
-    write_tree(folder, {"w": GRID}, config={"compression": None})
+    for attempt in range(20):  # tensorstore sometimes commits in two batches, each with a file.
+        write_tree(folder := tmp_path / f"ocdbt-{attempt}", {"w": GRID}, config={"compression": None})
+        if len(list((folder / "d").iterdir())) == 1:
+            break
     (node,) = (folder / "d").iterdir()
     node.rename(tmp_path / node.name[1:])
     body = (folder / "manifest.ocdbt").read_bytes()[:-4].replace(b"d/" + node.name[:1].encode(), b"../")
@@ -408,7 +410,7 @@ def test_the_limits_on_indexes(path, monkeypatch):
     monkeypatch.setattr(stores, "_MOST_NODE_BYTES", 1 << 20)
     swollen = bytes(12) + b"\0\1" + bytes(cramjam.zstd.compress(bytes(2 << 20))) + bytes(4)
     (path / "manifest.ocdbt").write_bytes(swollen)
-    with pytest.raises(tk.UnsupportedError, match="nodes over 1,048,576"):
+    with pytest.raises(tk.UnsupportedError, match="one part of it over 1,048,576"):
         tk.open(path)
     (path / "_METADATA").write_text("[" + "{}," * 2_000_001)
     with pytest.raises(tk.UnsupportedError, match="over 4,000,000 items"):
