@@ -116,6 +116,7 @@ def stop_on_one_rank(rank, path):
 
 @pytest.mark.processes
 def test_all_ranks_stop_at_the_same_step(path):
+    pytest.importorskip("torch")
     first, second = on_ranks(2, stop_on_one_rank, path)
     assert first == second
     assert first[0] == 4 <= first[1] <= 6
