@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from corpus import CASES, needs_corpus, path_of
+from corpus import READABLE, needs_corpus, path_of
 from helpers import assert_same, data_files, flip_bit, run_python
 
 import tensorkeep as tk
@@ -171,7 +171,7 @@ def test_a_wrong_call_gets_one_line(cli, run, line, message):
 
 @needs_corpus
 def test_every_format_is_listed_shown_compared_and_verified(cli):
-    for case in CASES:
+    for case in READABLE:
         path = path_of(case)
         assert cli("show --stats --json", path)["tensors"] > 0
         assert {each["state"] for each in cli("ls --json", path)} == {"complete"}

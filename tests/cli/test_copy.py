@@ -12,7 +12,7 @@ from pathlib import Path
 import mounts
 import numpy as np
 import pytest
-from corpus import CASES, assert_matches, expected, needs_corpus, path_of
+from corpus import READABLE, assert_matches, expected, needs_corpus, path_of
 from helpers import assert_same, data_files, flip_bit, run_python, snapshot, without_later_records
 
 import tensorkeep as tk
@@ -374,7 +374,7 @@ def test_a_tensorflow_run_is_copied_step_by_step_with_its_indexes_last(copy, mon
 
 @needs_corpus
 def test_the_corpus(copy):
-    for number, case in enumerate(CASES):
+    for number, case in enumerate(READABLE):
         if "tensors" in expected(case):
             target = f"{number}/{path_of(case).name}"
             assert copy(path_of(case), target) == ["copied"], case

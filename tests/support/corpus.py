@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 CORPUS = Path(os.environ.get("TENSORKEEP_CORPUS", Path(__file__).parents[3] / "shared" / "corpus"))
 CASES = sorted(str(file.parent.relative_to(CORPUS)) for file in CORPUS.glob("*/*/expected.json"))
+READABLE = [case for case in CASES if find_spec("tensorstore") or not case.startswith("orbax")]
 
 needs_corpus = pytest.mark.skipif(
     not CASES, reason="the corpus is absent; TENSORKEEP_CORPUS names its folder"
