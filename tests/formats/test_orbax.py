@@ -362,10 +362,8 @@ def test_no_file_leads_outside_the_folder(tmp_path):
         (tmp_path / "plain" / "_METADATA").write_text(json.dumps(record))
         with pytest.raises(tk.CorruptError, match="not inside its folder"):
             tk.open(tmp_path / "plain")
-    for attempt in range(20):  # tensorstore sometimes commits in two batches, each with a file.
-        write_tree(folder := tmp_path / f"ocdbt-{attempt}", {"w": GRID}, config={"compression": None})
-        if len(list((folder / "d").iterdir())) == 1:
-            break
+    folder = tmp_path / "ocdbt"
+    write_tree(folder, {"w": GRID}, config={"compression": None})
     (node,) = (folder / "d").iterdir()
     node.rename(tmp_path / node.name[1:])
     body = (folder / "manifest.ocdbt").read_bytes()[:-4].replace(b"d/" + node.name[:1].encode(), b"../")

@@ -66,7 +66,8 @@ def write_tree(path, tree, *, ocdbt=True, chunks=None, inner=None, config=None, 
     """`chunks` and `inner` have shapes by name. `options` are those of `write_array`."""
     path.mkdir(parents=True, exist_ok=True)
     store, records, strings, keys = kvstore(path, ocdbt, config), {}, {}, []
-    transaction = pytest.importorskip("tensorstore").Transaction()
+    ts = pytest.importorskip("tensorstore")
+    staged = ts.KvStore.open("memory://").result()
     for steps, leaf in _leaves(tree):
         names = tuple(step["key"] for step in steps)
         name, kind = ".".join(names), EMPTY.get(type(leaf))
@@ -78,10 +79,13 @@ def write_tree(path, tree, *, ocdbt=True, chunks=None, inner=None, config=None, 
                 keys.append({"param_name": name, "ext_metadata": {"random_key_impl": leaf.impl}})
                 leaf = leaf.data
             shapes = ((each or {}).get(name) for each in (chunks, inner))
-            write_array(store.with_transaction(transaction), name, np.asarray(leaf), *shapes, **options)
+            write_array(staged, name, np.asarray(leaf), *shapes, **options)
         value = {"value_type": kind, "skip_deserialize": kind in EMPTY.values()}
         records[str(names)] = {"key_metadata": steps, "value_metadata": value}
-    transaction.commit_sync()
+    # In one commit. Several would leave nodes that nothing refers to, as many as the threads' timing gives.
+    with ts.Transaction(atomic=ocdbt) as transaction:
+        for key in staged.list().result():
+            store.with_transaction(transaction)[key] = staged[key]
     record = {"tree_metadata": records, "use_zarr3": options.get("zarr3", False)}
     if not options.get("omits_zeros"):
         record |= {"use_ocdbt": ocdbt, "store_array_data_equal_to_fill_value": True}
