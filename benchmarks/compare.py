@@ -105,6 +105,11 @@ class Field:
         os.sync()
         time.sleep(0.3)  # for the disk to discard what was freed
         # A virtual machine hands idle pages back to its host. Whoever met those would pay several times over.
+        # The page cache draws on other pages than a process does, so both are filled and freed.
+        with tempfile.TemporaryFile(dir=self.root) as hole:
+            hole.truncate(1200 << 20)
+            while hole.read(1 << 20):
+                pass
         bytearray(b"x") * (700 << 20)
         time.sleep(0.05)
 
