@@ -1,6 +1,7 @@
 """`tensorkeep health`."""
 
 import math
+import os
 import tracemalloc
 
 import ml_dtypes
@@ -173,3 +174,26 @@ def test_it_imports_no_framework(tmp_path):
     save_run(tmp_path, {1: state_at(1)})
     code = "import sys, tensorkeep.cli as c; c.main(sys.argv[1:]); assert 'torch' not in sys.modules"
     assert "Every step is good" in run_python(code, "health", tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "is_loss"), [("val_nll", True), ("train/MSE", True), ("best_loss", False), ("rmsex", False)]
+)
+def test_retention_keeps_the_step_that_health_calls_the_last_good_one(cli, name, is_loss):
+    metrics = {step: {name: value} for step, value in enumerate([2, 1, math.nan, math.nan], 1)}
+    save_run("run", {step: state_at(step) for step in metrics}, metrics, keep_last=1)
+    assert tk.CheckpointManager("run").steps == ([2, 4] if is_loss else [4])
+    assert cli("health run --json", status=int(is_loss))["last_good_step"] == (2 if is_loss else 4)
+
+
+@pytest.mark.parametrize("format", ["torch", "npz", "tensorflow"])
+def test_a_large_tensor_under_one_checksum_is_read_once_and_checked(cli, monkeypatch, tmp_path, format):
+    values = np.ones(3_000_001, np.float32)
+    values[[0, -1]] = np.nan
+    tk.save("saved", {"w": values}, format=format)
+    counts, real = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(real(*arguments)) or counts[-1])
+    assert cli("health saved --json", status=1)["steps"][0]["not_finite"] == 2
+    assert values.nbytes <= sum(counts) < 1.05 * values.nbytes
+    flip_bit(max(tmp_path.iterdir(), key=os.path.getsize), 1000)
+    assert "fails its checksum" in cli("health saved --json", status=1)["steps"][0]["damage"]

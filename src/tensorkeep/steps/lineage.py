@@ -40,8 +40,8 @@ def with_lineage(
         new = set(written.not_finite).difference(parent.not_finite or ())
         tensors = dict.fromkeys(new, min(parent.last_good.tensors.values()))
     diverged = sorted(key for key, good in tensors.items() if good == step)
-    if step in known and is_own and not bad_losses(known[step]):
-        turned = [name for name in bad_losses(facts) if name in known[step].metrics]
+    if step in known and is_own and not bad_losses(known[step].metrics):
+        turned = [name for name in bad_losses(facts.metrics) if name in known[step].metrics]
         if turned and not _has_same_bytes(earlier[step], written):
             diverged += turned
     if diverged:
@@ -67,9 +67,9 @@ def _without_recovered(facts: Facts, folder: Folder, parent: Facts, metrics: Met
 
     The step that showed the recovery may have been deleted, and a new divergence must not pass for the old.
     """
-    if not (bad := bad_losses(facts)) or not (as_saved := metrics.recorded(folder)):
+    if not (bad := bad_losses(facts.metrics)) or not (as_saved := metrics.recorded(folder)):
         return facts
-    recovered = set(bad).intersection(bad_losses(as_saved)).difference(parent.last_good.losses)
+    recovered = set(bad).intersection(bad_losses(as_saved.metrics)).difference(parent.last_good.losses)
     return facts._replace(
         metrics={name: each for name, each in facts.metrics.items() if name not in recovered}
     )

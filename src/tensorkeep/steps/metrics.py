@@ -64,7 +64,8 @@ class Metrics:
         if not steps or rules.need_facts or self._reports:
             return self._facts(steps, strict=False)
         head = self.recorded(steps[last := max(steps)])
-        if head is None or head.own_since is not None or (head.not_finite is None and bad_losses(head)):
+        has_unrecorded_divergence = head and head.not_finite is None and bad_losses(head.metrics)
+        if head is None or head.own_since is not None or has_unrecorded_divergence:
             return self._facts(steps, strict=False)
         return self._facts({last: steps[last]}, strict=False)
 

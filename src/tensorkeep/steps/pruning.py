@@ -59,9 +59,7 @@ def removals(
     metrics, leased = Metrics(run.folder), leased_from(run.folder, time.time())
     head = _with_divergence(latest := _latest_facts(whole, metrics), whole, metrics)
     folders = step_folders(run.folder, run.names)
-    # If every step of a diverged run is bad, an abandoned one may be the only way back.
-    has_diverged = latest and (latest.last_good.tensors or latest.last_good.losses)
-    if whole and not (head and has_diverged and head.last_good.steps.isdisjoint(whole)):
+    if whole and not _has_no_good_step(latest, head, whole):  # An abandoned one may be the only way back.
         for step, folder in folders:
             is_leased = leased is not None and position_of(folder.path) >= leased
             if run.abandons(position_of(folder.path)) and not is_leased and folder.name not in run.unfinished:
@@ -79,6 +77,12 @@ def removals(
     return (
         found + _leftovers_of_steps(run, folders, whole, own_since) + loose_leftovers(run.folder, run.names)
     )
+
+
+def _has_no_good_step(recorded: Facts | None, head: Facts | None, whole: Collection[int]) -> bool:
+    """Says whether the latest save has recorded a divergence, and no step from before it is whole."""
+    has_diverged = recorded and (recorded.last_good.tensors or recorded.last_good.losses)
+    return bool(head and has_diverged and head.last_good.steps.isdisjoint(whole))
 
 
 def _leftovers_of_steps(

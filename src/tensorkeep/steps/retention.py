@@ -24,6 +24,7 @@ from __future__ import annotations
 
 import heapq
 import math
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -34,6 +35,11 @@ from tensorkeep.util.arguments import positive_number, whole_number
 
 Kept = dict[str, Sequence[int]]
 """Steps that stay, under the reason that `tensorkeep ls` shows. A step may have several reasons."""
+
+# The best loss so far is left out, since it often begins as infinity.
+_LOSS = re.compile(
+    r"(?i)(?!.*(best|lowest)).*(loss|perplexity|cross_entropy|(?<![a-z])(nll|ppl|mse)(?![a-z]))"
+)
 
 
 class LastGood(NamedTuple):
@@ -303,7 +309,7 @@ def diverged_losses(
     diverged: dict[str, int | None] = {}
     recovered: dict[str, int] = {}  # the last step with a finite value
     for step, each in facts.items():
-        bad = bad_losses(each)
+        bad = bad_losses(each.metrics)
         for name in each.metrics:
             if name not in bad:
                 recovered[name] = step
@@ -316,6 +322,6 @@ def diverged_losses(
     return diverged
 
 
-def bad_losses(facts: Facts) -> list[str]:
-    """Returns the metrics with `loss` in their names that are NaN or infinite."""
-    return [name for name, value in facts.metrics.items() if value - value != 0 and "loss" in name.lower()]
+def bad_losses(metrics: Mapping[str, float]) -> list[str]:
+    """Returns the metrics that are losses, by their names, and are NaN or infinite."""
+    return [name for name, value in metrics.items() if value - value != 0 and _LOSS.match(name)]

@@ -8,19 +8,15 @@ A step is bad if a tensor is, or if a loss is not finite.
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from heapq import nlargest
 from typing import NamedTuple
 
 from tensorkeep.catalog.health.measures import Measure, Measured
+from tensorkeep.steps.retention import bad_losses
 
 _MOST_JUMPS = 3
-# The best loss so far often begins as infinity.
-_LOSS = re.compile(
-    r"(?i)(?!.*(best|lowest)).*(loss|perplexity|cross_entropy|(?<![a-z])(nll|ppl|mse)(?![a-z]))"
-)
 
 
 class Jump(NamedTuple):
@@ -85,8 +81,7 @@ def health_of(series: Iterable[Measured]) -> Health:
             start = tensors[key]._replace(positive_infinities=0) if latest else tensors[key]
             first[key] = Measure() if key in member.once_finite else start
         count = sum(each.not_finite for each in odd[-1].values())
-        numbers = {**member.numbers, **member.metrics}.items()
-        losses = [name for name, value in numbers if value - value != 0 and _LOSS.match(name)]
+        losses = bad_losses({**member.numbers, **member.metrics})
         jumps = _largest_jumps(latest, tensors)
         steps.append(StepHealth(member.step, str(member.path), member.metrics, count, jumps, damage, losses))
         latest = latest if damage else tensors
