@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -104,7 +105,7 @@ class Blob:
     def reads_in_parts(self, start: int, data: memoryview, most: int) -> list[Callable[[], None]]:
         """Splits a `read_into` into calls of about `most` bytes. The last one to end checks the CRC."""
         crc = self.crc
-        if self.is_compressed or (crc and self.size - len(data) > _CHUNK_BYTES):
+        if self.is_compressed or (crc and not self.is_checked_by_reading(len(data))):
             return [partial(self.read_into, start, data)]
         if crc is None:
             return [
@@ -123,13 +124,30 @@ class Blob:
 
         return [partial(read_part, first) for first in firsts]
 
+    def pass_through(self, start: int, windows: Iterable[AbstractContextManager[memoryview]]) -> None:
+        """Fills consecutive windows from `start` on, and reads no byte twice. The CRC is checked last."""
+        assert self.crc
+        value = self.crc.update(memoryview(self.peek(start)), 0)
+        for window in windows:
+            with window as data:
+                self._require(start, len(data))
+                self._fetch(start, data)
+                start, value = start + len(data), self.crc.update(data, value)
+        self._fetch(start, rest := memoryview(bytearray(self.size - start)))
+        if self.crc.update(rest, value) != self.crc.expected:
+            raise Damage(f"{self.file.name} fails its checksum")
+
+    def is_checked_by_reading(self, size: int) -> bool:
+        """Says whether it has a CRC, and `size` bytes are all of it but for a header or padding."""
+        return self.crc is not None and self.size - size <= _CHUNK_BYTES
+
     def _require(self, start: int, size: int) -> None:
         if start < 0 or size < 0 or start + size > self.size:
             raise Damage(f"a record in {self.file.name} has {self.size:,} bytes, and needs {start + size:,}")
 
     def _read_through(self, crc: Crc, start: int, data: memoryview) -> None:
         """Reads the whole blob to check its CRC, and fills `data` on the way."""
-        is_partial = self.size - len(data) > _CHUNK_BYTES
+        is_partial = not self.is_checked_by_reading(len(data))
         value, sums = 0, []
         for at in range(0, self.size, _CHUNK_BYTES):
             chunk = self._fetch_chunk(at, start, data)

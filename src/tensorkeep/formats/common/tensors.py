@@ -162,15 +162,15 @@ class BlobTensor(ForeignTensor):
         return [blob.file.extent(blob.offset + start, size)]
 
     def reads_into(self, sink: Sink, most: int) -> Iterator[tuple[int, Task]]:
-        is_as_stored = self._strides is None and self._stored is None
-        memory = sink.memory() if self.nbytes > most and is_as_stored else None
-        if memory is None:
-            yield from super().reads_into(sink, most)
+        is_large = self.nbytes > most and self._strides is None and self._stored is None
+        if is_large and (memory := sink.memory()) is not None:
+            for read in self.blob.reads_in_parts(self.offset, memory, most):
+                yield most, partial(self._run, read)
+        elif is_large and self.blob.is_checked_by_reading(self.nbytes):
+            windows = (sink.writing(*window) for window in self.windows())
+            yield self.nbytes, partial(self._run, partial(self.blob.pass_through, self.offset, windows))
         else:
-            yield from (
-                (most, partial(self._run, read))
-                for read in self.blob.reads_in_parts(self.offset, memory, most)
-            )
+            yield from super().reads_into(sink, most)
 
     def _run(self, read: Task) -> None:
         with self.store.reporting(self):
