@@ -23,6 +23,9 @@ import numpy as np
 import tensorkeep as tk
 from tensorkeep import api
 from tensorkeep.distributed import Call
+from tensorkeep.restoring.coordinator import RankCoordinator
+from tensorkeep.restoring.policies import Strict
+from tensorkeep.saving import payload
 from tensorkeep.storage.local import LocalFolder
 from tensorkeep.util.threads import Job
 
@@ -93,8 +96,10 @@ def simulate(size: int, work: Callable[[Rank], None]) -> list[Rank]:
 
     with (
         patch.object(api, "process_group_for", lambda rank: rank),
-        patch.object(api, "agree_on_writes", planned(api.agree_on_writes)),
-        patch.object(api, "_match", planned(api._match)),
+        patch.object(payload, "agree_on_writes", planned(payload.agree_on_writes)),
+        patch.object(Strict, "plan", planned(Strict.plan)),
+        patch.object(RankCoordinator, "merge_unused", planned(RankCoordinator.merge_unused)),
+        patch.object(Strict, "check", planned(Strict.check)),
         patch.object(LocalFolder, "open", counted_open),
         patch.object(Job, "start", Job.wait),  # so that all of a rank's work is on its own thread
         ThreadPoolExecutor(size) as pool,
@@ -156,7 +161,7 @@ def main() -> None:
     parser.add_argument("--tensors", type=int, default=500)
     parser.add_argument("--folder", default=".", help="best on a RAM disk; it gets about 100 MB")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "The checkpoint is of")
+    warnings.filterwarnings("ignore", "The checkpoint was saved by")
     columns = []
     for writers in options.writers:
         with tempfile.TemporaryDirectory(dir=options.folder) as root:
