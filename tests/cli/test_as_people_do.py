@@ -284,3 +284,9 @@ def test_large_manifest_is_checked_before_it_is_held(path, monkeypatch):
     (path / "manifest.json").write_bytes(data.replace(b"xx", b"xy", 1))
     with pytest.raises(tk.CorruptError, match="fails its checksum"):
         tk.load(path)
+
+
+def test_convert_says_so_if_nothing_has_chosen_a_format(cli):
+    tk.save("saved", {"w": np.ones(2)})
+    assert "a folder in tensorkeep's format" in cli("convert saved weights.bak")
+    assert "folder" not in cli("convert saved weights.npz") + cli("convert saved out --format tensorkeep")

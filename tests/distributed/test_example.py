@@ -51,5 +51,5 @@ def test_the_example_goes_on_with_three_processes(path):
     step, epoch, loss = next(steps_in(printed.splitlines()))
     assert (step, epoch) == (done + 1, (done - 1) // 75)
     assert loss < 0.7 * first_loss
-    assert "of 2 ranks, and now there are 3" in printed
+    assert "saved by 2 ranks, and is restored by 3" in printed
     assert tk.CheckpointManager(path).steps == [done, done + 5]

@@ -52,7 +52,7 @@ def test_fewer_ranks_report_what_is_left_out(path):
     for restored, expected in zip(on_ranks(2, own_state, path, False), saved, strict=False):
         assert_same(restored[:2], expected)
         (message,), missing, unused, report = restored[2:]
-        assert "3 ranks, and now there are 2" in message
+        assert "3 ranks, and is restored by 2" in message
         assert "'seen': the value of rank 2 is not used" in message
         assert (missing, unused) == ([], ["rng/2", "seen/2"])
         assert "rank 2 is not used" in report

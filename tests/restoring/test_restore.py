@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import random
+import re
 from collections import Counter, defaultdict, deque
 
 import numpy as np
@@ -375,3 +376,21 @@ def test_overlapping_views_must_agree(path):
     tk.save(path, {"a": matrix, "b": matrix.copy()})
     with pytest.raises(tk.MismatchError, match="shares memory"):
         tk.restore(path, {"a": live, "b": live.T})
+
+
+@pytest.mark.parametrize(("old", "new"), [("", "net/"), ("net/", ""), ("a+b.", "c/d/"), ("x/0/", "x/\\1/")])
+def test_the_suggested_rename_works_as_printed(path, old, new):
+    tk.save(path, {f"{old}w": np.ones(2), f"{old}b": np.ones(1)})
+    state = {f"{new}w": np.zeros(2), f"{new}b": np.zeros(1)}
+    with pytest.raises(tk.MismatchError) as raised:
+        tk.restore(path, state)
+    (view,) = re.findall(r"restore from (.*)\.\n", str(raised.value))
+    tk.restore(eval(view, {"tk": tk, "path": path}), state)
+    assert all(each.all() for each in state.values())
+
+
+def test_no_rename_is_suggested_that_would_move_other_keys(path):
+    tk.save(path, {"a": {"w": np.ones(2), "b": np.ones(1)}})
+    with pytest.raises(tk.MismatchError, match="Missing") as raised:
+        tk.restore(path, {"a": {"b": np.zeros(1)}, "c": {"w": np.zeros(2)}})
+    assert ".rename(" not in str(raised.value)

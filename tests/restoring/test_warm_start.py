@@ -280,3 +280,17 @@ def test_a_rename_that_would_spoil_more_than_it_mends_is_not_suggested(path):
     )
     assert "Loaded 6 of 12" in report
     assert "rename" not in report
+
+
+@pytest.mark.parametrize("on_mismatch", ["error", "skip"])
+def test_a_skip_that_matches_nothing_is_named(path, caplog, on_mismatch):
+    tk.save(path, {"body": full(1, 2), "head": {"w": full(1, 3)}})
+    state = {"body": full(0, 2), "head": {"w": full(0, 3)}}
+    assert "matches no key" not in str(tk.warm_start(path, state, skip="^head/", on_mismatch=on_mismatch))
+    state["head"]["w"] = full(0, 4)
+    try:
+        said = str(tk.warm_start(path, state, skip=r"^head\.", on_mismatch=on_mismatch))
+        assert said.splitlines()[-1] in caplog.messages
+    except tk.MismatchError as error:
+        said = str(error)
+    assert "matches no key of the state or the checkpoint" in said

@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 from disks import LOOKING, intercepted
-from helpers import state_of, train
+from helpers import run_python, state_of, train
 
 import tensorkeep as tk
 from tensorkeep.cli import main
@@ -117,3 +117,19 @@ def test_an_evaluators_calls_grow_with_the_steps_and_no_faster(tmp_path):
         return len(calls)
 
     assert calls_for(300) < 15 * calls_for(30)
+
+
+@pytest.mark.processes
+def test_an_exit_does_not_wait_for_the_thread_that_renews_an_ended_lease(path):
+    """Python may stop that thread while it holds the lock, and only then close the generator."""
+    code = """
+        import sys, threading, tensorkeep as tk
+        checkpoints = tk.follow(sys.argv[1])
+        lease = checkpoints.gi_frame.f_locals["lease"]
+        lease.end()
+        (holder := threading.Thread(target=lease._lock.acquire)).start()
+        holder.join()
+        checkpoints.close()
+        print("closed")
+    """
+    assert run_python(code, path).stdout == "closed\n"

@@ -85,7 +85,7 @@ def is_vacated(step: Folder) -> bool:
 
 def _trainer_steps(run: TrainerRun) -> list[Listed]:
     """Returns the rows of a Trainer's run, less the steps that it deletes meanwhile."""
-    best, listed = None, []
+    latest, best, listed = max(run.steps), None, []
     with suppress(CorruptError, UnsupportedError):
         best = run.best_step()
     for step, at in run.all.items():
@@ -93,7 +93,7 @@ def _trainer_steps(run: TrainerRun) -> list[Listed]:
         if not is_finished(at):
             listed.append(Listed(step, path, "unfinished"))
         elif not (checked := check_any(path, check_complete)).error or at.folder.exists():
-            kept = ["latest"] * (step == max(run.steps)) + ["best"] * (step == best)
+            kept = ["latest"] * (step == latest) + ["best"] * (step == best)
             listed.append(_listed(step, checked, state)._replace(metrics=metrics_of(at), kept=kept))
     return listed
 

@@ -102,6 +102,8 @@ def _write(source: Source, originals: list[Source], options: Namespace) -> None:
         output.report({"path": options.dst, "keys": keys, "bytes": size})
     else:
         output.say(f"Wrote {options.dst}: {output.counted(keys, 'key')}, {output.size(size)}.")
+        if options.format is None and not has_format_suffix(options.dst):
+            output.say("It is a folder in tensorkeep's format. For another, give --format or a suffix.")
 
 
 def _written(tree: Tree, format: str | None) -> tuple[int, int]:

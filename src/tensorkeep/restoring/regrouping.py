@@ -53,7 +53,8 @@ class Regrouping:
                 elif key in common:
                     self._carry_over(key, place, common[key], [0], [common[key]].__getitem__)
         if self.remarks:
-            self.remarks.insert(0, f"The checkpoint is of {_ranks(saved_size)}, and now there are {size}.")
+            change = f"The checkpoint was saved by {_ranks(saved_size)}, and is restored by {size}."
+            self.remarks.insert(0, change)
         root = replaced(stored.root, self._changes) if self._changes else stored.root
         self.tree = Tree(root or Value(None), stored.aliases, omits_empty=stored.omits_empty)
         self.tree.spared = self._spared

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
+import os
 import re
 from collections.abc import Collection, Sequence
 from heapq import nlargest
 from typing import Any, NamedTuple, Protocol
 
 from tensorkeep.errors import MismatchError, first_few
+from tensorkeep.source.routes import slashed
 
 
 class KeyReport(NamedTuple):
@@ -177,6 +179,8 @@ def differences(missing: Sequence[str], unused: Sequence[str], stored: Collectio
         lines.append(f"Unused by the state, {_count(unused)}: {first_few(unused)}.")
     if missing and (hint := _extra_prefix(missing[0], unused) or nearest(missing[0], unused or stored)):
         lines.append(hint)
+    if missing and unused and (hint := _rename(missing, unused, stored)):
+        lines.append(hint)
     return lines
 
 
@@ -196,6 +200,21 @@ def _extra_prefix(live: str, unused: Sequence[str]) -> str | None:
                     prefix = "".join(steps[at : at + extra])
                     return f"The {side}'s keys have an extra {prefix!r}: {stored!r} would be {live!r}."
     return None
+
+
+def _rename(missing: Sequence[str], unused: Sequence[str], stored: Collection[str]) -> str | None:
+    """Returns the view to restore from, if another prefix would make the unused keys the missing ones."""
+    old, new = _common_prefix(unused), _common_prefix(missing)
+    moved = {slashed(new + key.removeprefix(old)) for key in stored if key.startswith(old)}
+    if len(moved) != len(unused) or moved != set(map(slashed, missing)):
+        return None
+    pattern, replacement = "^" + re.escape(old), new.replace("\\", "\\\\")
+    return f"If they are the same values, restore from tk.open(path).rename({pattern!r}, {replacement!r})."
+
+
+def _common_prefix(keys: Sequence[str]) -> str:
+    text = os.path.commonprefix(keys)  # noqa: RUF071
+    return text[: max(map(text.rfind, "./")) + 1]
 
 
 def nearest(live: str, stored: Collection[str]) -> str | None:

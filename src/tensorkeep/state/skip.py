@@ -47,6 +47,15 @@ class Skip:
             return True
         return False
 
+    def complaints(self) -> list[str]:
+        """Returns a line if the pattern has matched nothing. Call it once all matching is done."""
+        if not self._pattern or self._pattern is _NOTHING or set(self._keys).difference(self._exact):
+            return []
+        return [
+            f"skip={self._pattern.pattern!r} matches no key of the state or the checkpoint. It is a regular "
+            "expression, and the state's keys are joined with '/'. `tensorkeep show` lists the stored ones."
+        ]
+
     def excused(self, stored: Tree, renamed: Renames, *, must_match: bool) -> Iterator[Node]:
         """Yields the stored nodes that are skipped, and so not unused. Call it once all matching is done."""
         if self._pattern is None:
@@ -54,10 +63,7 @@ class Skip:
         for key, node in edges(stored.root, root_key(stored.root)):
             self.covers(key, node)
         if must_match and not self._keys:
-            raise MismatchError(
-                f"skip={self._pattern.pattern!r} matches no key of the state or the checkpoint. It is a "
-                "regular expression; `tensorkeep show` lists the stored keys."
-            )
+            raise MismatchError(*self.complaints())
         for key in set(self._keys):
             found = stored.spellings(renamed.apply(key))
             for _, top in (*found.nodes, (key, found.gathered)):

@@ -1,5 +1,7 @@
 """Flax linen, Optax, Flax NNX and Equinox."""
 
+import re
+
 import numpy as np
 import pytest
 from helpers import assert_same, keys_of
@@ -139,13 +141,11 @@ def test_a_state_without_leaves_does_not_take_that_of_another_optimizer(path):
 def test_the_rename_for_an_added_transform_is_suggested_and_works(path, before, after, advice, renamed):
     tk.save(path, {"x": (trained := stepped(fresh_state(before)))})
     state = {"x": fresh_state(after)}
-    with pytest.raises(
-        tk.MismatchError, match=r"'x/opt_state/1/(0/)?count'.*'x/opt_state/0/count'|extra '1/'"
-    ):
+    with pytest.raises(tk.MismatchError, match=re.escape(f"rename('^x/opt_state/0/', 'x/{renamed}/')")):
         tk.restore(path, state)
     assert advice in str(tk.warm_start(path, state, dry_run=True))
     with tk.open(path) as source:
-        tk.restore(source.rename("opt_state/0", renamed), state)
+        tk.restore(source.rename("^x/opt_state/0/", f"x/{renamed}/"), state)
     assert_same_tree(jax.tree.leaves(state["x"].opt_state), jax.tree.leaves(trained.opt_state))
 
 

@@ -140,13 +140,12 @@ def without_known(capture: Capture, files: Mapping[Any, Tensor], base: Base, cal
     def decide() -> dict[str, list[str]]:
         homes = {tensor: list(label) for label, tensor in files.items()}
         trained = {tensor for updater in walk.updaters for tensor in updater.tensors()}
-        record, found = record_of(walk.root.children[MODEL]), {}
-        samples = base.unchanged(tensors)
-        for key, tensor in tensors.items():
-            if tensor in homes:
-                found[key] = homes[tensor]
-            elif key in samples and trained.isdisjoint(_parts_of(tensor)):
-                found |= {} if _goes_with_adapter(record, key) else {key: [samples[key]]}
+        record = record_of(walk.root.children[MODEL])
+        found = {key: homes[tensor] for key, tensor in tensors.items() if tensor in homes}
+        for key, sample in base.unchanged(tensors).items():
+            is_needed = not trained.isdisjoint(_parts_of(tensors[key])) or _goes_with_adapter(record, key)
+            if not is_needed:
+                found.setdefault(key, [sample])
         return found
 
     changes: dict[Node, Node | None] = {node: node for node in walk.per_rank}

@@ -70,6 +70,7 @@ class WarmReport:
             shapes = {key: entry.shape for entry, key in stored.keys.items() if entry.is_tensor}
             matched = {row.key for row in rows if row.is_loaded or row.key in plan.skipped}
             self.hints = suggestions(live, shapes, matched, set(unused.values()))
+        self.complaints = plan.skip.complaints()
         verb = "Would load" if dry_run else "Loaded"
         self._summary = [
             f"{verb} {len(loaded)} of {len(distinct)} tensors, with {_values(loaded) - plan.left_fresh:,} of "
@@ -86,14 +87,15 @@ class WarmReport:
 
     def closing_lines(self) -> list[str]:
         """Returns the lines that follow the table of tensors."""
-        return [*self._summary, *self.keys.remarks, *self.hints]
+        return [*self._summary, *self.keys.remarks, *self.hints, *self.complaints]
 
     def log(self) -> None:
-        """Logs every line. The closing ones are warnings if the match is poor."""
+        """Logs every line. The closing ones are warnings if the match is poor or `skip` matched nothing."""
         for row in self.rows:
             logger.info("%s", row)
         for line in self.closing_lines():
-            logger.log(logging.WARNING if self.is_poor else logging.INFO, "%s", line)
+            is_warning = self.is_poor or line in self.complaints
+            logger.log(logging.WARNING if is_warning else logging.INFO, "%s", line)
 
 
 class WarmStatus(Status):

@@ -66,13 +66,13 @@ class WarmStart(Policy[WarmPlan, Status]):
         stored, misses = ranks.stored, near_misses(plan)
         report = self._report = WarmReport(plan, stored.tree, misses, dry_run=self.is_dry_run)
         if lines := conflicts(plan):
-            raise _refusal(stored, *lines, _ADVICE[self._on_mismatch])
+            raise _refusal(stored, *lines, *report.complaints, _ADVICE[self._on_mismatch])
         _check_assignments(self._assignments, plan, report, ranks)
         _check_any_match(plan, report, ranks)
         _check_scales(plan, stored)
         _check_moments(self._assignments, plan, stored)
         if misses and self._on_mismatch != "skip":
-            raise _refusal(stored, *_worded(misses), *report.hints, _ADVICE_ON_MISSES)
+            raise _refusal(stored, *_worded(misses), *report.hints, *report.complaints, _ADVICE_ON_MISSES)
         check_root(plan)
         check_casts(plan.taken_tensors())
         if not self.is_dry_run:
