@@ -37,9 +37,7 @@ def find(version: str) -> str | None:
 def oldest_dependencies() -> list[str]:
     """Those of the package and of its extras for users. Of two lines for one, the last is the oldest's."""
     for_users = PROJECT.partition("\n[project]")[2].partition("\ndev =")[0]
-    oldest = dict(re.findall(r'"(\w+)>=([\d.]+)', for_users))
-    del oldest["tensorstore"]  # The releases that work need a newer Python.
-    return list(map("==".join, oldest.items()))
+    return list(map("==".join, dict(re.findall(r'"(\w+)>=([\d.]+)', for_users)).items()))
 
 
 def passes(interpreter: str, *, quick: bool) -> bool:

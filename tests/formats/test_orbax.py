@@ -435,7 +435,7 @@ def test_none_stands_for_an_empty_state_after_a_conversion_too(path, tmp_path):
 
 
 @pytest.mark.processes
-def test_without_tensorstore_and_after_a_fork(path):
+def test_without_tensorstore_with_an_old_one_and_after_a_fork(path, tmp_path):
     write_tree(path, {"w": GRID})
     code = """
         import os, sys, warnings
@@ -451,12 +451,18 @@ def test_without_tensorstore_and_after_a_fork(path):
         sys.modules["tensorstore"] = None
         attempt()
         del sys.modules["tensorstore"]
+        sys.path.insert(0, sys.argv[2])
+        attempt()
+        del sys.path[0]
         attempt()
         if not os.fork():
             attempt()
             os._exit(0)
         print(os.wait()[1], {"orbax", "jax"} & set(sys.modules))
     """
-    absent, read, forked, end = run_python(code, path).stdout.splitlines()
+    (installed := tmp_path / "old" / "tensorstore-0.1.9.dist-info").mkdir(parents=True)
+    (installed / "METADATA").write_text("Name: tensorstore\nVersion: 0.1.9\n")
+    absent, old, read, forked, end = run_python(code, path, installed.parent).stdout.splitlines()
+    assert old.endswith("or later, and this is 0.1.9. Upgrade it.")
     assert "pip install 'tensorkeep[orbax]'" in absent
     assert (read, "'spawn'" in forked, end) == (str(GRID.sum()), True, "0 set()")

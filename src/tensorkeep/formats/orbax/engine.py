@@ -6,6 +6,7 @@ and a bucket is read through the same client as for any other format.
 
 from __future__ import annotations
 
+import importlib.metadata
 import math
 import os
 import re
@@ -22,6 +23,8 @@ from tensorkeep.storage.open_files import Damage
 from tensorkeep.tree.dtypes import Array
 from tensorkeep.util.threads import thread_count
 
+_OLDEST = "0.1.75"
+
 
 @cache
 def _started() -> tuple[Any, Any, int]:
@@ -33,6 +36,12 @@ def _started() -> tuple[Any, Any, int]:
             "Reading Orbax's arrays needs the package tensorstore. "
             "Install it with `pip install 'tensorkeep[orbax]'`."
         ) from None
+    # A program that has used Orbax may have any release, and an older one's errors would look like damage.
+    found = importlib.metadata.version("tensorstore")
+    if [*map(int, re.findall(r"\d+", found))] < [*map(int, _OLDEST.split("."))]:
+        raise UnsupportedError(
+            f"Reading Orbax's arrays needs tensorstore {_OLDEST} or later, and this is {found}. Upgrade it."
+        )
     bounds = {"cache_pool": {"total_bytes_limit": 0}, "data_copy_concurrency": {"limit": thread_count()}}
     return tensorstore, tensorstore.Context(bounds), os.getpid()
 
