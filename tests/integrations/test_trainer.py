@@ -447,7 +447,9 @@ def test_sft_trainer_resumes_exactly(tmp_path):
     stock = run(tmp_path / "stock", trl.SFTTrainer)
     run(tmp_path / "a", SFT)
     assert (tmp_path / "a/README.md").exists()
-    assert_same_run(run(tmp_path / "b", SFT, tmp_path / "a/checkpoint-2"), stock)
+    assert_same_run(resumed := run(tmp_path / "b", SFT, tmp_path / "a/checkpoint-2"), stock)
+    tokens = [[line.get("num_tokens") for line in each.state.log_history] for each in (resumed, stock)]
+    assert (tokens[0], any(tokens[0])) == (tokens[1], True)
 
 
 @pytest.mark.parametrize("strategy", ["every_save", "all_checkpoints", "end"])

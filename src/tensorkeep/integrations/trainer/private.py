@@ -132,8 +132,11 @@ class TrainerOverrides(Trainer):  # type: ignore[misc]
         return model, call.progress.data
 
     def __resume(self, call: TrainCall) -> None:
+        notes = (call.found and call.found.notes) or {}
+        if "tokens" in notes:
+            self._total_train_tokens = notes["tokens"]
         # Persistent workers draw a seed when they start, which those of the saved run had done.
-        for name in ((call.found and call.found.notes) or {}).get("started_loaders", ()):
+        for name in notes.get("started_loaders", ()):
             if self.args.dataloader_persistent_workers and self.args.dataloader_num_workers:
                 with suppress(KeyError, TypeError, ValueError):  # The program no longer has that dataset.
                     loader = self.get_eval_dataloader(None if name == "eval" else name)
@@ -221,7 +224,9 @@ class TrainerOverrides(Trainer):  # type: ignore[misc]
         blocks = not self.__loop_is_saving or _is_read_at_once(self)
         loss = self._tr_loss.item(), self._globalstep_last_logged
         call.generations.obj = self.__unused_generations()
-        notes = {"started_loaders": list(getattr(self, "_eval_dataloaders", ()))}
+        notes: dict[str, Any] = {"started_loaders": list(getattr(self, "_eval_dataloaders", ()))}
+        if hasattr(self, "_total_train_tokens"):  # What trl logs as num_tokens.
+            notes["tokens"] = int(self._total_train_tokens)
         path = call.save(self._get_output_dir(trial), save_small_files, loss, notes, blocks=blocks)
         if path and blocks and self.__loop_is_saving:
             call.expect_changes(path)
