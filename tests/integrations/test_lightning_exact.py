@@ -2,13 +2,14 @@
 
 import os
 import random
+import runpy
 import sys
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same
+from helpers import ROOT, assert_same
 from preloaded import Preloaded
 
 import tensorkeep as tk
@@ -351,3 +352,10 @@ if __name__ == "__main__":
     ddp = {"strategy": "ddp", "devices": 2, "data": lambda: DataLoader(Noisy(), 1, shuffle=True)}
     assert_all_resume(Path(sys.argv[1], "steps"), every=3, **ddp)
     assert_all_resume(Path(sys.argv[1], "gradients"), every=2, **ddp, **CASES["within an accumulation"])
+
+
+@pytest.mark.filterwarnings(f"error:.*{INEXACT}")
+def test_a_stored_checkpoint_of_format_1_resumes_exactly():
+    data = ROOT / "tests/data/version-1"
+    run = runpy.run_path(str(data / "write_lightning_progress.py"))["fit"]
+    torch.testing.assert_close(run(start=data / "lightning-progress"), run())
