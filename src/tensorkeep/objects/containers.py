@@ -184,9 +184,13 @@ class Container(Group):
                 continue
             old, new = repr(child.read()), repr(node.read())
             if old != new and not plan.skips(name_key, child) and not plan.is_spent(child, name_key):
-                plan.messages.replaced_fields.append(
-                    f"{name_key} was {old:.80}, and the checkpoint sets it to {new:.80}."
-                )
+                line = f"{name_key} was {old:.80}, and the checkpoint sets it to {new:.80}."
+                # Training may have moved the field, so it comes back. But the user expects otherwise.
+                if plan.settings == "live" and _CONFIG.search(key):
+                    advice = f"settings='live' does not cover a config: to keep yours, name {key!r} in skip=."
+                    plan.messages.warnings.append(f"{line} {advice}")
+                else:
+                    plan.messages.replaced_fields.append(line)
 
     def _is_immutable(self) -> bool:
         frozen = self.role == roles.DATACLASS and records.is_frozen(self.target)

@@ -61,6 +61,22 @@ def from_config(total):
     return lambda optimizer: schedules.LambdaLR(optimizer, lambda step: 1 - step / args.total)
 
 
+def with_helper(total):
+    def decay(step):
+        return 1 - step / total if step >= 0 else decay(0)
+
+    return lambda optimizer: schedules.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 2) * decay(step))
+
+
+def by_position(total):
+    return lambda optimizer: schedules.LambdaLR(optimizer, partial(lambda end, step: 1 - step / end, total))
+
+
+def beneath_partial(total):
+    function = partial(lambda step, floor: max(floor, 1 - step / total), floor=0)
+    return lambda optimizer: schedules.LambdaLR(optimizer, function)
+
+
 @dataclasses.dataclass
 class Decay:
     total: int
@@ -91,6 +107,9 @@ CHANGES = {
     "a longer cosine": ({"schedule": cosine(9)}, {"schedule": cosine(30)}, "T_max was 9, and is now 30"),
     "a longer lambda": ({"schedule": linear(9)}, {"schedule": linear(30)}, "total was 9, and is now 30"),
     "a lambda's config": ({"schedule": from_config(9)}, {"schedule": from_config(30)}, "args.total was 9"),
+    "a lambda's helper": ({"schedule": with_helper(9)}, {"schedule": with_helper(30)}, "decay.total was 9"),
+    "a lambda's argument": ({"schedule": by_position(9)}, {"schedule": by_position(30)}, "args.0 was 9"),
+    "a wrapped lambda": ({"schedule": beneath_partial(9)}, {"schedule": beneath_partial(30)}, "total was 9"),
     "a callable object": ({"schedule": of_object(9)}, {"schedule": of_object(30)}, "total was 9"),
     "a longer chain": ({"schedule": chain(8)}, {"schedule": chain(40)}, "total_iters was 8"),
     "a longer part": ({"schedule": warm_up(2, 9)}, {"schedule": warm_up(2, 30)}, "T_max was 9"),
@@ -129,10 +148,11 @@ def test_the_saved_settings_give_the_unbroken_run(path, name):
     assert_same(train(live, 3)["model"].state_dict(), train(saved, 3)["model"].state_dict())
 
 
-def test_a_variable_of_a_function_is_never_set_back(path):
-    tk.save(path, train(launch(linear(9)), 4))
+@pytest.mark.parametrize("schedule", [linear, with_helper, by_position, beneath_partial])
+def test_a_variable_of_a_function_is_never_set_back(path, schedule):
+    tk.save(path, train(launch(schedule(9)), 4))
     with pytest.raises(tk.MismatchError, match="only you can set back"):
-        tk.restore(path, launch(linear(30)), settings="saved")
+        tk.restore(path, launch(schedule(30)), settings="saved")
 
 
 def test_a_schedule_that_follows_a_metric_gets_the_new_rate_as_given(path):
@@ -296,3 +316,13 @@ def test_another_class_is_refused_behind_accelerate(path, other):
     tk.save(path, train(prepared(), 2))
     with pytest.raises(tk.MismatchError, match="cannot use"):
         tk.restore(path, prepared(**other))
+
+
+def test_a_config_that_comes_back_in_spite_of_live_settings_is_a_warning(path, caplog):
+    tk.save(path, {"w": torch.ones(1), "args": argparse.Namespace(steps=100)})
+    live = {"w": torch.ones(1), "args": argparse.Namespace(steps=200)}
+    tk.restore(path, live, settings="live", skip="args")
+    assert (live["args"].steps, caplog.messages) == (200, [])
+    tk.restore(path, live, settings="live")
+    assert live["args"].steps == 100
+    assert "args/steps was 200, and the checkpoint sets it to 100. settings='live' does not" in caplog.text

@@ -43,6 +43,7 @@ DEFAULT_RATE = "lr/default"
 _NOT_SETTINGS = {"self", "optimizer", "last_epoch", "verbose", "base_lrs", "schedulers", FUNCTIONS}
 _CONFIGS = re.compile(r"(?i)args|cfg|conf(ig)?|flags|hparams|opt(ion)?s?")
 _LIBRARIES = ("transformers.", "diffusers.")
+_MOST_CALLS = 5
 
 
 class Start(NamedTuple):
@@ -142,19 +143,39 @@ def _scheduler_values(scheduler: Any, is_late: bool) -> dict[str, Any]:
     return values
 
 
-def _constants_of(function: Any) -> dict[str, Any]:
-    """Returns the numbers that a function of the step was made with, and its name if it is a library's."""
+def _constants_of(function: Any, callers: tuple[Any, ...] = ()) -> dict[str, Any]:
+    """Returns the numbers that a function of the step was made with, and its name if it is a library's.
+
+    Those of the functions that it calls have names such as `helper.total`.
+    """
     inner = getattr(function, "func", function)
     is_known = isinstance(inner, FunctionType) and str(inner.__module__).startswith(_LIBRARIES)
-    name = {FUNCTION_NAME: inner.__qualname__} if is_known else {}
+    found: dict[str, Any] = {FUNCTION_NAME: inner.__qualname__} if is_known else {}
     if isinstance(function, partial):
-        return name | function.keywords
-    if isinstance(function, FunctionType):
+        found |= function.keywords
+        values = {f"args.{number}": each for number, each in enumerate(function.args)}
+        if not is_known:
+            values["func"] = inner
+    elif isinstance(function, FunctionType):
         values = _variables_of(function)
     else:
         moved = _assigned_in_training(function.__class__)
         values = {name: each for name, each in getattr(function, "__dict__", {}).items() if name not in moved}
-    return name | {name: each for name, each in values.items() if type(each) in (int, float)}
+    callers = (*callers, function)
+    for name, each in values.items():
+        if type(each) in (int, float):
+            found[name] = each
+        elif _is_helper(each, function) and each not in callers and len(callers) < _MOST_CALLS:
+            found |= {f"{name}.{inside}": value for inside, value in _constants_of(each, callers).items()}
+    return found
+
+
+def _is_helper(value: Any, caller: Any) -> bool:
+    """Says whether a value is a function that may hold settings. One that is merely imported holds none."""
+    if not isinstance(value, FunctionType):
+        return isinstance(value, partial)
+    is_made = "<locals>" in value.__qualname__
+    return is_made or value.__globals__ is getattr(caller, "__globals__", value.__globals__)
 
 
 def _variables_of(function: FunctionType) -> dict[str, Any]:

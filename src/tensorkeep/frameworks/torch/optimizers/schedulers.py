@@ -86,8 +86,8 @@ class _SchedulerPlace(Stateful):
         self.differences = settings.compare(self.launch, recorded, key, plan)
         self.steps = parts.get("last_epoch", _steps_of_chain(stored))
         for name in self.differences.saved:
-            is_in_code = name.endswith(FUNCTION_NAME) or inspect.isfunction(_holder_of(self.target, name))
-            if FUNCTIONS in name and is_in_code:
+            is_in_code = name.endswith(FUNCTION_NAME) or "." in name
+            if FUNCTIONS in name and (is_in_code or inspect.isfunction(_holder_of(self.target, name))):
                 plan.mismatch(
                     join(key, name), "it is a variable of your function, which only you can set back"
                 )
