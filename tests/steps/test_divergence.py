@@ -153,3 +153,17 @@ def test_a_second_divergence_is_seen_although_the_step_that_recovered_is_gone(pa
     train(path, [0], metrics=losses)
     steps = train(path, range(1, good + 3), resumes=False, metrics=losses, keep_every_steps=100)
     assert steps == [0, good, good + 2]
+
+
+@pytest.mark.parametrize(
+    ("value", "metrics", "warns"),
+    [(NAN, {"loss": NAN}, True), (-INF, {"loss": 1, "val_loss": NAN}, False), (1, {"loss": NAN}, False)],
+)
+@pytest.mark.parametrize("rules", [{}, {"keep_last": 1}])
+def test_a_run_that_diverged_before_its_first_save_gets_one_warning(path, value, metrics, warns, rules):
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        with tk.CheckpointManager(path, background=False, **rules) as manager:
+            for step in (1, 2, 3):
+                manager.save(step, state_of(value), metrics=metrics)
+    assert ["before the first save" in str(each.message) for each in heard] == [True] * warns

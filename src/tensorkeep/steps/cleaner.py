@@ -119,7 +119,17 @@ class Cleaner:
             self._warn_once(
                 good,
                 f"{first_few(keys)} turned NaN or infinite after step {good} of {self._folder}. That step is "
-                f"kept until the run recovers. To go back to it, call resume(state, step={good}).",
+                f"kept until the run recovers. To go back to it, stop the job, and run `tensorkeep rollback` "
+                f"with --to {good}, or call resume(state, step={good}) in the next launch only.",
+            )
+        # Either sign alone may be meant, as a score that is yet to come or a mask is.
+        never = [name for name, good in losses.items() if good is None and not re.match(_HELD_OUT, name)]
+        if never and head.not_finite and not head.last_good.steps:
+            self._warn_once(
+                None,
+                f"{first_few(never)} turned NaN or infinite before the first save of {self._folder}, in "
+                f"which {first_few(sorted(head.not_finite), 3)} is not finite either. No step may be good: "
+                "see `tensorkeep health`.",
             )
 
     def _warn_of_absent_metric(
