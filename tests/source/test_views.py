@@ -237,8 +237,12 @@ def test_ema_of_an_averaged_model(opened, format):
     source = opened({"model": model, "ema": averaged}, format=format)
     tk.restore(source.ema("ema/module", "model").select("model"), plain)
     assert_same(plain.state_dict(), averaged.module.state_dict())
-    with pytest.raises(tk.MismatchError, match=r"under 'ema.module'"):
-        source.ema()
+    for implied in (source.ema(), source.ema(weights="model")):
+        assert_same(tk.load(implied.select("model"), like=plain).state_dict(), plain.state_dict())
+    with pytest.raises(tk.MismatchError, match="'ema/module' holds the averages"):
+        source.ema("model", "ema/module")
+    with pytest.raises(tk.MismatchError, match="under 'ema/module'"):
+        opened({"student": model, "teacher": plain, "ema": averaged}, format=format).ema()
 
 
 def test_a_weight_without_an_average_keeps_its_value_and_each_keeps_its_dtype(opened):

@@ -1,6 +1,6 @@
-"""Pairs weights with a plain list of their averages, as the `EMAModel` of diffusers keeps one.
+"""Finds whose averages a checkpoint holds, in torch's `AveragedModel` or in the `EMAModel` of diffusers.
 
-The list follows `parameters()`, or the trainable ones among those: it has no names, no buffers and each tied
+The latter's list follows `parameters()`, or the trainable ones: it has no names, no buffers and each tied
 weight once. So the order and the shapes must show the pairs, and if they leave a choice, that raises.
 """
 
@@ -46,6 +46,25 @@ def paired(index: Index, averages: str | None, weights: str | None) -> dict[Node
             f"Say whose they are: ema({prefix!r}, weights)."
         )
     return fitting.popitem()[1]
+
+
+def averaged_models(index: Index) -> list[str]:
+    """Returns the prefix of the weights of each `AveragedModel` of torch."""
+    counters = (slashed(route.key) for route in index.beneath(""))
+    return [
+        key.removesuffix("n_averaged") + "module" for key in counters if f"/{key}".endswith("/n_averaged")
+    ]
+
+
+def owner_of(index: Index, averages: str) -> str | None:
+    """Returns the prefix of the one other model with just the names of these averages, if there is one."""
+
+    def names(prefix: str) -> set[str]:
+        return {slashed(route.key) for route in index.beneath(prefix)}
+
+    tops = (slashed(route.key).partition("/")[0] for route in index.beneath(""))
+    fitting = [each for each in {*_models_in(index), *tops} - {averages} if names(each) == names(averages)]
+    return fitting[0] if len(fitting) == 1 else None
 
 
 def _lists_in(index: Index, averages: str | None) -> dict[str, list[Any]]:

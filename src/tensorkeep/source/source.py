@@ -287,10 +287,10 @@ class Source(Mapping[str, Entry]):
 
         Args:
             averages: The prefix of the averages, such as "ema/module" for torch's `AveragedModel`. By default
-                the average of `K` is `K/ExponentialMovingAverage`, as in TensorFlow, or else is in the
-                `shadow_params` of the one `EMAModel` of diffusers.
-            weights: The prefix of the weights, such as "model". By default it is the root, or the one model
-                that an `EMAModel` fits.
+                they are those of the one `AveragedModel`, or of the one `EMAModel` of diffusers. Or else the
+                average of `K` is `K/ExponentialMovingAverage`, as in TensorFlow.
+            weights: The prefix of the weights, such as "model". By default it is the one model that such an
+                object fits, or else the root.
 
         Returns:
             A new `Source`.

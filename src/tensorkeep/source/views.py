@@ -123,7 +123,10 @@ def _substituted(pattern: Pattern, replacement: Any, key: str) -> str:
 def select(table: Table, prefix: str) -> Tree:
     found = table.index.beneath(prefix)
     if not found:
-        raise table.nothing(f"Nothing is stored under {prefix!r}", prefix)
+        tensors = (route.key for route in table.routes if isinstance(route.node, Tensor))
+        tops = dict.fromkeys(slashed(key).partition("/")[0] for key in tensors if "/" in slashed(key))
+        where = f". There are tensors under {first_few(list(tops))}" if tops else ""
+        raise table.nothing(f"Nothing is stored under {prefix!r}{where}", prefix)
     return table.tree(found, table.hidden_index.beneath(prefix))
 
 
@@ -227,6 +230,10 @@ def fuse(table: Table, patterns: Sequence[Pattern], replacement: str, axis: int,
 
 
 def ema(table: Table, averages: str | None, weights: str | None) -> Tree:
+    averaged = shadows.averaged_models(table.index)
+    are_averaged = [slashed(each or "").strip("/") in averaged for each in (averages, weights)]
+    if are_averaged == [False, True]:
+        raise MismatchError(f"{weights!r} holds the averages. Give that prefix first, then the weights'.")
     live = table.index.beneath(weights or "")
     if averages is None:
         stored = [*table.hidden_index.beneath(weights or ""), *live]
@@ -243,9 +250,12 @@ def ema(table: Table, averages: str | None, weights: str | None) -> Tree:
         if isinstance(route.node, Tensor) and slashed(route.key) in by_weight
     }
     found = found or shadows.paired(table.index, averages, weights)
+    is_implied = not found and averages is None and len(averaged) == 1
+    if is_implied and (owner := weights or shadows.owner_of(table.index, averaged[0])):
+        return ema(table, averaged[0], owner)
     refuse_compounds(route for route in live if route.node in found)
     if not found:
-        raise table.nothing(_no_averages(table, averages, weights))
+        raise table.nothing(_no_averages(averages, weights, averaged))
     return table.changed((each for each in table.routes if each.node in found), partial(_average_for, found))
 
 
@@ -258,17 +268,12 @@ def _average_for(averages: dict[Node, Entry], weight: Tensor, key: str) -> Tenso
     return casts.cast(average, weight.dtype if both_floats else average.dtype, key)
 
 
-def _no_averages(table: Table, averages: str | None, weights: str | None) -> str:
+def _no_averages(averages: str | None, weights: str | None, averaged: list[str]) -> str:
     """Returns the message for `ema` finding no average, with a hint if there is an `AveragedModel`."""
+    what = f"Nothing under {averages!r} has the name of a tensor under {weights or 'the root'!r}"
     if averages is None:
         what = (
-            f"No key K has an average K{_AVERAGE_SUFFIX}, so say where they are, as in ema(averages, weights)"
+            "No moving averages were found beside their weights. Give the prefixes of both, as in "
+            "ema(averages, weights) or --ema AVERAGES WEIGHTS, before you select either"
         )
-    else:
-        what = f"Nothing under {averages!r} has the name of a tensor under {weights or 'the root'!r}"
-    counters = [route.key for route in table.routes if slashed(f"/{route.key}").endswith("/n_averaged")]
-    if counters:
-        what += (
-            f". An AveragedModel's weights are under {counters[0].removesuffix('n_averaged') + 'module'!r}"
-        )
-    return what
+    return f"{what}. An AveragedModel's weights are under {averaged[0]!r}" if averaged else what
