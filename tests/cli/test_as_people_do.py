@@ -290,3 +290,15 @@ def test_convert_says_so_if_nothing_has_chosen_a_format(cli):
     tk.save("saved", {"w": np.ones(2)})
     assert "a folder in tensorkeep's format" in cli("convert saved weights.bak")
     assert "folder" not in cli("convert saved weights.npz") + cli("convert saved out --format tensorkeep")
+
+
+def test_slips_in_an_export_or_a_report_are_named(cli, tmp_path):
+    tk.save("saved", {"state_dict": {"w": np.ones(2)}, "mode": "min"})
+    assert "There are tensors under 'state_dict'" in cli("convert saved out --select model", status=2)
+    (tmp_path / "output_dir" / "checkpoint-2").mkdir(parents=True)
+    for name in ("README.md", "train_results.json", "checkpoint-2/tokenizer.json"):
+        (tmp_path / "output_dir" / name).write_text("{}")
+    assert "in each checkpoint-N" in cli("convert saved out --select state_dict --with output_dir", status=2)
+    pytest.importorskip("matplotlib")
+    assert "only as HTML" in cli("report saved -o curves.png", status=2)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["output_dir", "saved"]

@@ -186,3 +186,9 @@ def test_any_series_of_saves_and_rollbacks(cli, seed):
         assert {step: value_at("run", step) for step in tk.CheckpointManager("run").steps} == line
     cli("copy run mirror")
     assert {step: value_at("mirror", step) for step in tk.CheckpointManager("mirror").steps} == line
+
+
+def test_a_step_of_another_branch_is_named_by_its_folder(cli, run):
+    cli("rollback run --to 10 --yes")
+    train("run", [20, 40], add=100)
+    assert "step 40 in step-00000040, and not from the other step 40." in cli("rollback run --undo")

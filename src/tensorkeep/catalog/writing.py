@@ -92,10 +92,7 @@ def _held_metadata(
             "or use tensorkeep's own format."
         )
     if lost := [name for name in lost if name != "format"]:
-        warn(
-            f"{format.name} cannot hold the source's metadata {first_few(lost)}. "
-            "Pass metadata={} to drop it."
-        )
+        warn(f"The source's metadata {first_few(lost)} is left out, since {format.name} cannot hold it.")
     return {name: value for name, value in metadata.items() if holds(name, value)}
 
 
@@ -140,7 +137,7 @@ def _format_by_suffix(at: Location) -> str:
     if registry.is_unwritten_suffix(suffix):
         raise UnsupportedError(
             f"Cannot save to {at}: {suffix} names a format that tensorkeep does not write. "
-            f"Drop the suffix, or pass format={FORMAT!r}."
+            f"Choose another suffix, such as .safetensors, or none for tensorkeep's own format."
         )
     format = registry.format_for_suffix(suffix)
     return format.name if format else FORMAT

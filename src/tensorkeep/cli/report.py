@@ -67,6 +67,8 @@ def _objection_to(at: Location, sources: Sequence[str]) -> str | None:
         return "it is in the folder of a step"
     if at.starts_with(OPENING.encode()):
         return None
+    if at.name.lower().endswith((".png", ".jpg", ".jpeg", ".svg", ".pdf")):
+        return "it is written only as HTML"
     if at.name.lower().endswith((".html", ".htm")):
         return "it is a checkpoint" if at.head and registry.reader_for(at) else None
     if at.head is not None:

@@ -37,7 +37,10 @@ def _print(plan: Plan, path: str, has_acted: bool) -> None:
         output.say(f"Step {plan.step} is the latest already, so there is nothing to do.")
         return
     goes = "goes" if has_acted else "would go"
-    output.say(f"The next resume {goes} on from step {plan.step}, and not from step {plan.latest}.")
+    # Two branches may each have a step of that number.
+    chosen = f"{plan.step} in {plan.checkpoint.name}" if plan.step in plan.abandoned else plan.step
+    other = "the other step" if plan.step == plan.latest else "step"
+    output.say(f"The next resume {goes} on from step {chosen}, and not from {other} {plan.latest}.")
     if plan.abandoned:
         output.say(f"Abandoned, but not deleted: {first_few(plan.abandoned, 12)}.")
     if has_acted:

@@ -114,7 +114,7 @@ def _refuse_inner_models(at: Location, tree: Tree, record: Record | None, has_co
     others = f" It also has {first_few(list(inner)[1:])}." if len(inner) > 1 else ""
     raise UnsupportedError(
         f"Cannot save to {at}: the model is under {first!r}, so from_pretrained would not find its weights. "
-        f"Export it alone, with --select {first} or source.select({first!r}).{others} "
+        f"Export it alone: add --select {first} after any other, or source.select({first!r}).{others} "
         "To keep everything, save to a .safetensors file."
     )
 

@@ -20,6 +20,8 @@ _LEFT_OUT = re.compile(
     r"|(adapter_config|model_index|trainer_state|manifest|tensorkeep)\.json|events\.out\.tfevents.*|\..*",
     re.IGNORECASE,
 )
+# What a Trainer leaves in its `output_dir`, where the tokenizer is a level further down.
+_ABOUT_A_MODEL = re.compile(r"README\.md|\w+_results\.json|_tensorkeep-.*")
 _OF_A_TOKENIZER = re.compile(r".*(token|vocab|merges|piece|tekken).*", re.IGNORECASE)
 # Chat templates, and the further modules of sentence-transformers, such as 1_Pooling.
 _SUBFOLDER = re.compile(r"additional_chat_templates|\d+_[A-Z]\w*")
@@ -46,10 +48,11 @@ def read(folder: Location) -> dict[str, bytes]:
             files[path] = bytes(file.read(0, file.size))
         if files[path].startswith(LFS_POINTER):
             raise UnsupportedError(f"Cannot take {at}: it is only a pointer of Git LFS. Run `git lfs pull`.")
-    if not files:
+    if all(map(_ABOUT_A_MODEL.fullmatch, files)):
         raise NotFoundError(
             f"Cannot take files from {folder}: it has no tokenizer or config, only "
-            f"{first_few(folder.names, 5) or 'an empty folder'}. In the hub's cache, they are in snapshots/*."
+            f"{first_few(folder.names, 5) or 'an empty folder'}. A Trainer keeps them in each checkpoint-N, "
+            "and the hub's cache in snapshots/*."
         )
     return files
 

@@ -192,8 +192,12 @@ class ModulePlace(SubmodulePlace):
             if tensor is not None and tensor.is_meta
         ]
         if on_meta:
-            names = first_few(on_meta)
-            _remark(plan, f"Still on the meta device, without values: {names}. Initialise them before use.")
+            _remark(
+                plan,
+                f"Still on the meta device, without values: {first_few(on_meta)}. Initialise them before "
+                "use; to_empty() alone leaves them garbage. For buffers that no checkpoint holds, build the "
+                "model under accelerate's init_empty_weights(), which keeps buffers real.",
+            )
 
     def _verify(self, unexpected: list[str], plan: Plan) -> None:
         """Raises if the real load has dropped a value that no trial could check beforehand."""
