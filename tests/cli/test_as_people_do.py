@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import run_python, state_of, train, value_at
+from helpers import data_files, flip_bit, run_python, state_of, train, value_at
 
 import tensorkeep as tk
 from tensorkeep.cli.examples import EXAMPLES
@@ -302,3 +302,24 @@ def test_slips_in_an_export_or_a_report_are_named(cli, tmp_path):
     pytest.importorskip("matplotlib")
     assert "only as HTML" in cli("report saved -o curves.png", status=2)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["output_dir", "saved"]
+
+
+def test_the_latest_step_is_one_step_for_verify_and_copy(cli):
+    train("run", [1, 2])
+    flip_bit(data_files("run/step-00000001")[0], -1)
+    assert len(cli("verify run --step latest --json")["checkpoints"]) == 1
+    cli("copy run one --step latest")
+    assert (tk.load("one")["w"][0], os.path.exists("one/manifest.json")) == (2, True)
+    assert cli("verify one --step latest --json")["ok"]
+    assert "give --step twice" in cli("diff run run --step 2")
+
+
+@pytest.mark.filterwarnings("ignore:.*values were not checked")
+def test_runs_beside_an_export_are_verified_and_not_copied_with_damage(cli, tmp_path):
+    train("runs/2024/gpt", [1, 2])
+    tk.save("runs/model.safetensors", {"w": np.ones(2)})
+    assert len(cli("verify runs --json")["checkpoints"]) == 3
+    flip_bit(data_files(tmp_path / "runs/2024/gpt/step-00000001")[0], -1)
+    assert "step-00000001: damaged" in cli("verify runs", status=1)
+    assert "damaged" in cli("copy runs backup", status=1)
+    assert not os.path.exists("backup")

@@ -6,21 +6,25 @@ A trainer may be saving and deleting steps during a check, and that must never b
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from tensorkeep.catalog.opening import open_stored, own_checkpoints, steps_of
+from tensorkeep.catalog.opening import open_stored, own_checkpoints, steps_of, trainer_run
 from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError
+from tensorkeep.formats.common.location import Location
 from tensorkeep.native.manifest import peek_id
 from tensorkeep.native.names import MANIFEST
 from tensorkeep.native.reader import open_checkpoint
 from tensorkeep.steps.folder import Run, list_run
 from tensorkeep.steps.metrics import Metrics
-from tensorkeep.storage import Folder, PathLike, locate
+from tensorkeep.storage import Folder, PathLike, locate, locate_parent
 from tensorkeep.tree.entry import Store, Tensor
 from tensorkeep.tree.stored import StoredCheckpoint
 from tensorkeep.util.progress import bar
+
+_MOST_LEVELS = 3
 
 Check = Callable[[StoredCheckpoint], None]
 """How closely to look: `check_complete` or `check_values`."""
@@ -137,10 +141,27 @@ def _verify_own_run(path: PathLike, folder: Folder) -> list[Checked]:
     return results
 
 
+def _runs_beneath(at: Location, levels: int) -> Iterator[PathLike]:
+    """Yields the paths of the runs in a folder's subfolders, ours or a Trainer's, and of our checkpoints."""
+    for inner in (at.inside(name) for name in at.names or () if levels and not name.startswith(".")):
+        with suppress(NotFoundError):  # It is a save that has not finished.
+            if inner.names and (own_checkpoints(inner.folder) or trainer_run(inner)):
+                yield inner.folder.path
+            else:
+                yield from _runs_beneath(inner, levels - 1)
+
+
 def _verify_foreign(path: PathLike) -> list[Checked]:
+    from tensorkeep.catalog.trainer import checkpoint
+    from tensorkeep.formats import huggingface
+
     results = _only_damage(check_foreign_run(path, check_values).values())
     if not results:
-        return [check_path(path, check_values)]
+        at = Location(*locate_parent(path))
+        # One file of weights makes a model's folder of any folder, even of one that also has runs in it.
+        may_hold_runs = huggingface.recognises(at) and not checkpoint.recognises(at)
+        inner = list(_runs_beneath(at, _MOST_LEVELS)) if may_hold_runs else []
+        return [check_path(path, check_values), *(each for run in inner for each in verify_path(run))]
     if not any(each.error for each in results):
         # Every step may be whole while the state file names one that is missing.
         latest = check_any(path, lambda stored: None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError
 from tensorkeep.formats import registry
@@ -101,6 +101,15 @@ def path_of_step(path: PathLike, step: int | str | None) -> PathLike:
         return own[0].path
     with open_stored(path, step) as stored:
         return with_options(stored.path, getattr(path, "options", None))
+
+
+def latest_step(path: PathLike) -> Any:
+    """Returns the number of the step that a run of any format opens at, or `None` if `path` is no run."""
+    if not (steps := steps_of(path)):
+        return None
+    with suppress(CorruptError), open_stored(path) as stored:  # TensorFlow's state file may name a lower one.
+        return next((step for step, each in steps.items() if each == stored.path), max(steps))
+    return max(steps)
 
 
 def _open_of_trainer(at: Location, step: int | str | None) -> StoredCheckpoint | None:

@@ -129,7 +129,8 @@ def _add_diff(commands: Any) -> None:
 
 def _add_verify(commands: Any) -> None:
     text = "Read and check every byte of a checkpoint, or of a whole run."
-    _add_command(commands, "verify", "runs:verify", text, "PATH")
+    verify = _add_command(commands, "verify", "runs:verify", text, "PATH", has_step=False)
+    verify.add_argument("--step", type=_one_step, help="only this one of a run: a number, `best` or `latest`")
 
 
 def _add_health(commands: Any) -> None:
@@ -204,7 +205,7 @@ def _add_copy(commands: Any) -> None:
     text = "Copy a checkpoint or a run between disks and buckets, checking it on the way."
     copy = _add_command(commands, "copy", "copy:copy", text, "SRC", "DST", has_step=False)
     copy.add_argument(
-        "--step", type=_step, help="only this one of a run, a number or `best`, as a checkpoint"
+        "--step", type=_one_step, help="only this one of a run, as a checkpoint: a number, `best` or `latest`"
     )
     copy.add_argument(
         "--overwrite", action="store_true", help="replace what DST has, though it seems to be of another run"
@@ -273,6 +274,11 @@ def _step(text: str) -> Step:
         return step_in(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+
+
+def _one_step(text: str) -> Step | str:
+    """Parses the step of a command for which no step means all, and not the latest."""
+    return "latest" if (step := _step(text)) is None else step
 
 
 def _size(text: str) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from tensorkeep.catalog.opening import open_stored, steps_of
 from tensorkeep.cli import DIFFERS, output
 from tensorkeep.cli.numbers import difference, holds_numbers
-from tensorkeep.errors import UnsupportedError
+from tensorkeep.errors import UnsupportedError, warn
 from tensorkeep.formats.common.flat import as_tensor
 from tensorkeep.native import plain
 from tensorkeep.source.routes import routes_of
@@ -23,6 +23,8 @@ def diff(options: Namespace) -> int:
     """Prints the keys that are added, removed and changed, and returns the exit status."""
     first_step, second_step = _steps(options)
     with open_stored(options.a, first_step) as a, open_stored(options.b, second_step) as b:
+        if a.path == b.path and len(options.step or ()) == 1:
+            warn(f"Both sides are {a.path}. For two steps of one run, give --step twice.")
         ours, theirs = _entries(a), _entries(b)
         removed = [key for key in ours if _counterpart(b, key, ours) is None]
         added = [key for key in theirs if _counterpart(a, key, theirs) is None]

@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorkeep.catalog.checking import Checked, verify_path
 from tensorkeep.catalog.listing import Listed, is_vacated, listing
-from tensorkeep.catalog.opening import steps_of
+from tensorkeep.catalog.opening import latest_step, steps_of
 from tensorkeep.cli import DAMAGED, output
 from tensorkeep.errors import warn
 from tensorkeep.steps.folder import list_run, step_folders
@@ -48,10 +48,11 @@ def _row(each: Listed) -> list[str]:
 
 def verify(options: Namespace) -> int:
     """Reads every byte, prints the state of each checkpoint, and returns the exit status."""
+    step = latest_step(options.path) if options.step == "latest" else options.step
     with warnings.catch_warnings():
         # The report says this of each checkpoint, so the warning would only repeat it.
         warnings.filterwarnings("ignore", "(?s).*its values were not checked")
-        results = list(map(_result, verify_path(options.path, options.step)))
+        results = list(map(_result, verify_path(options.path, step)))
     if options.step is None:
         _warn_of_other_steps(options.path)
     damaged = [each for each in results if each["damage"]]
