@@ -216,3 +216,13 @@ def test_convert_spares_the_other_checkpoints_of_a_trainer(tmp_path, capsys):
     assert main(["convert", str(files[0].parent), str(files[1])]) == 2
     assert "--overwrite" in capsys.readouterr().err
     assert tk.load(files[1])["w"] == 1
+
+
+@pytest.mark.parametrize("read", [tk.load, tk.open])
+def test_an_init_from_that_only_reads_does_not_start_from_scratch(tmp_path, read):
+    tk.save(start := tmp_path / "start", state_of(5))
+    manager, state = tk.CheckpointManager(tmp_path / "run"), state_of(0)
+    with pytest.raises(TypeError, match="Fill the state"):
+        manager.resume(state, init_from=lambda state: read(start))
+    manager.resume(state, init_from=lambda state: tk.restore(start, state) and state)
+    assert state["w"][0] == 5

@@ -19,6 +19,7 @@ from tensorkeep.integrations.keras_progress import Progress
 from tensorkeep.objects.settings import checked_choice
 from tensorkeep.run.manager import CheckpointManager, init_from_options
 from tensorkeep.run.random_state import RandomState
+from tensorkeep.run.resuming import require_filled
 from tensorkeep.source.source import Source
 from tensorkeep.storage import PathLike
 from tensorkeep.util.arguments import whole_number
@@ -123,7 +124,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         """Warm starts the model from `init_from`, which may hold a whole training state or only a model."""
         source = self._init_from
         if callable(source):
-            source(model)
+            require_filled(model, source(model))
             return
         storage_options, together = init_from_options(self.manager)
         with ExitStack() as stack:

@@ -19,7 +19,7 @@ from tensorkeep.run.clocks import steady
 from tensorkeep.run.listeners import Listeners
 from tensorkeep.run.ranks import Ranks, StepFlags
 from tensorkeep.run.repeats import Repeats
-from tensorkeep.run.resuming import Search, Step
+from tensorkeep.run.resuming import Search, Step, require_filled
 from tensorkeep.run.signals import Signals
 from tensorkeep.run.step_destination import Outcomes, SaveFigures, StepDestination
 from tensorkeep.saving.background import Background
@@ -198,7 +198,7 @@ class CheckpointManager:
         Args:
             state: What to fill, as for `tensorkeep.restore`.
             step: A number or "best", to go back to that step. The next save then abandons the later ones.
-            init_from: What a new run is warm started from: a source, or a function that is given the state.
+            init_from: What a new run is warm started from: a source, or a function that fills the state.
                 With it, a folder that holds only another tool's checkpoints counts as a new run.
             skip: A regular expression. Keys in which it is found keep their live values.
             settings: Which side wins if the program has changed a setting, such as a hyperparameter, since
@@ -238,7 +238,7 @@ class CheckpointManager:
                 note_launch(state)
         if init_from is not None and done is None:
             if callable(init_from):
-                init_from(state)
+                require_filled(state, init_from(state))
             else:
                 api.warm_start(with_options(init_from, self._storage_options), state, skip=skip, **together)
         if search.seen:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tensorkeep.errors import CorruptError, NotFoundError, UnsupportedError, first_few, warn
 from tensorkeep.native.names import MANIFEST
 from tensorkeep.run.ranks import Ranks
+from tensorkeep.source.source import Source
 from tensorkeep.steps.folder import Position, Run, open_run, position_of
 from tensorkeep.steps.metrics import chosen_step
 from tensorkeep.steps.retention import Best
@@ -163,3 +164,14 @@ class Search:
                 f"Step {resumed[1]} of {run.folder} may have been abandoned: a later manifest is damaged. "
                 "See `tensorkeep ls`."
             )
+
+
+def require_filled(state: Any, returned: object) -> None:
+    """Raises if the function `init_from` has returned a checkpoint's contents, which nothing would use."""
+    own = [state, *(state.values() if isinstance(state, dict) else ())]
+    if isinstance(returned, dict | Source) and returned and not any(returned is each for each in own):
+        raise TypeError(
+            f"init_from has returned a {type(returned).__name__}, which is not used, so the run would start "
+            "from scratch. Fill the state that it is given, as in init_from=lambda state: "
+            "tensorkeep.restore(path, state), and return no data."
+        )
