@@ -275,3 +275,9 @@ def test_the_part_size_follows_the_objects_size():
         assert 5 << 20 <= upload.part_size(size) <= 5 << 30
         assert size <= 10_000 * upload.part_size(size)
     assert upload.part_size(64 << 30) == 8 << 20
+
+
+@pytest.mark.parametrize("seconds", [30, 2.5, "30", "30s"])
+def test_a_timeout_may_be_a_number_of_seconds(s3, seconds):
+    tk.save(s3.url, state_of(1), storage_options={"timeout": seconds, "connect_timeout": seconds})
+    assert tk.load(s3.url)["w"][0] == 1

@@ -28,6 +28,10 @@ def refusal(value: Any, can_store: Callable[[Any], bool]) -> str:
         return f"{start} Put what it iterates over into the state:\n    tk.ResumableLoader(iterable)"
     if any(base.__name__ == "DataLoader" for base in cls.__mro__):
         return f"{start} Wrap it, and iterate over the wrapper:\n    tk.ResumableLoader(loader)"
+    if any(base.__name__ == "DatasetV2" for base in cls.__mro__):
+        return f"{start} Store its iterator, and take the batches from that:\n    iter(dataset)"
+    if any(base.__module__ == "accelerate.accelerator" for base in cls.__mro__):
+        return f"{start} Leave it out: what its prepare() returns has all of its state, except its scaler."
     # Registering its attributes would lose the value itself, which cannot be set in place.
     if base := next((base for base in cls.__mro__ if base in _IMMUTABLE), None):
         return f"{start} Store it as a plain {base.__name__}, and any attributes under keys of their own."

@@ -27,7 +27,8 @@ def check_fit(plan: RestorePlan, path: str, *, strict: bool, may_match_nothing: 
     lines = conflicts(plan)
     advice = "Change the state to fit, or pass skip= to keep the live values of those keys."
     if plan.lacks_tensors and not plan.finds_tensors and not lines and not may_match_nothing:
-        lines, advice = ["None of the state's tensors is stored."], "Check the path and the state's keys."
+        lines = ["None of the state's tensors is stored."]
+        advice = "Check the path. Name the state's entries as the checkpoint does, or rename() its keys."
     elif strict and (plan.missing or plan.unused) and not lines:
         advice = "Change the state to fit, name such keys in skip=, or restore with strict=False."
     elif not lines:

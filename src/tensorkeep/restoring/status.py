@@ -227,5 +227,5 @@ def nearest(live: str, stored: Collection[str]) -> str | None:
     likely = nlargest(200, stored, key=overlap)  # difflib would be too slow on all keys.
     if live in likely or len(live) > 1000:
         return None
-    close = difflib.get_close_matches(live, likely, n=1, cutoff=0)
+    close = difflib.get_close_matches(live, likely, n=1, cutoff=0.35)
     return f"The stored key nearest to {live!r} is {close[0]!r}." if close else None

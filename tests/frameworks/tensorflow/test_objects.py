@@ -333,3 +333,18 @@ def test_a_sharded_variable_is_one_tensor(transport):
 
     transport(program([1.0, 2.0], [3.0]), fresh := program([0.0], [0.0, 0.0]))
     assert values(fresh.table) == [[1], [2, 3]]
+
+
+def test_the_advice_for_a_dataset_and_for_a_generator_works(path):
+    def dataset():
+        return tf.data.Dataset.from_generator(lambda: range(5), output_signature=tf.TensorSpec((), "int32"))
+
+    with pytest.raises(tk.UnsupportedError, match=r"iter\(dataset\)"):
+        tk.save(path, {"data": dataset()})
+    with pytest.raises(tk.UnsupportedError, match=r"tk.ResumableLoader\(dataset\)"):
+        tk.save(path, {"data": iter(dataset())})
+    batches = iter(loader := tk.ResumableLoader(dataset()))
+    next(batches), next(batches)
+    tk.save(path, {"data": loader})
+    tk.restore(path, {"data": (fresh := tk.ResumableLoader(dataset()))})
+    assert list(map(int, fresh)) == [2, 3, 4]

@@ -86,7 +86,10 @@ class Attributes:
                 for name, saveable in private.saveables_of(owner).items():
                     self._add_saveable(name, saveable)
         except tf.errors.OpError as error:
-            advice = "Use stateless operations in its dataset, or set its experimental_external_state_policy"
+            advice = (
+                "Use stateless operations in its dataset, and no Python function or generator. Or else "
+                "store tk.ResumableLoader(dataset), which replays the epoch"
+            )
             raise CannotStore(
                 f"TensorFlow cannot give its state ({error.message:.300}). "
                 f"{advice if isinstance(owner, _ITERATORS) else 'Leave it out'}."

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
 from typing import Any
 
 _PREFIXES = {"s3": "aws_", "gs": "google_", "az": "azure_"}
@@ -100,4 +101,6 @@ def _flattened(options: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, A
             name = str(name).lower().removeprefix("azure_storage_" if prefix == "azure_" else "")
             name = name.removeprefix(prefix)
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            if name.endswith("timeout") and re.fullmatch(r"\d{1,9}(\.\d*)?", str(value)):
+                value = timedelta(seconds=float(value))
             yield _SYNONYMS.get(name, name), value.strip() if isinstance(value, str) else value
