@@ -137,7 +137,7 @@ def _format_by_suffix(at: Location) -> str:
     if registry.is_unwritten_suffix(suffix):
         raise UnsupportedError(
             f"Cannot save to {at}: {suffix} names a format that tensorkeep does not write. "
-            f"Choose another suffix, such as .safetensors, or none for tensorkeep's own format."
+            "Choose another suffix, such as .safetensors, or none for tensorkeep's own format."
         )
     format = registry.format_for_suffix(suffix)
     return format.name if format else FORMAT

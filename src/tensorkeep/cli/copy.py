@@ -15,7 +15,8 @@ def copy(options: Namespace) -> int:
     """Copies, prints a line as each checkpoint is done, and returns the exit status."""
     path = with_options(options.src, dict(options.src_option or ()))
     target = with_options(options.dst, dict(options.dst_option or ()))
-    step, outcomes = latest_step(path) if options.step == "latest" else options.step, []
+    step = latest_step(path) if options.step == "latest" else options.step
+    outcomes = []
     for each in copying.copy(path, target, step=step, overwrite=options.overwrite, recheck=options.recheck):
         outcomes.append(each)
         if not options.json:

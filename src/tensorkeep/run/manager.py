@@ -212,6 +212,7 @@ class CheckpointManager:
             CorruptError: The folder has held a run, and none of its steps is whole.
             NotFoundError: The run has no such `step`, or lies behind a broken link.
             UnsupportedError: The folder holds another tool's checkpoints, and there is no `init_from`.
+            TypeError: The function `init_from` has returned data, and not filled the state.
 
         Example:
             >>> with tk.CheckpointManager("run") as manager:
