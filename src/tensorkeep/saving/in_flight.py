@@ -67,9 +67,10 @@ def start(path: PathLike, save: Callable[[Background], object]) -> BackgroundSav
     at_work = [background for _, background, _ in _STARTED if background.is_at_work]
     for earlier in at_work[: 1 - _MOST_IN_FLIGHT]:
         earlier.join()
+    whole = locate(path).path
     handle = BackgroundSave(background := Background(keeps_stage=False))
     try:
         save(background)
     finally:  # After Ctrl-C, the thread may be at work all the same.
-        _STARTED.append((locate(path).path, background, weakref.ref(handle)))
+        _STARTED.append((whole, background, weakref.ref(handle)))
     return handle

@@ -5,6 +5,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,6 +38,8 @@ _Path = TypeVar("_Path")
 
 forks.watch()
 
+_MOST_TRIES = 10
+
 
 def with_options(path: _Path, options: StorageOptions) -> _Path | str:
     """Returns a URL that carries its `storage_options` wherever it is passed, or a local path as it is."""
@@ -57,7 +60,7 @@ def locate(path: PathLike | Folder, options: StorageOptions = None) -> Folder:
 
         return folder_at(url)
     # The path is made absolute, so that a save in the background is not misled by a later chdir.
-    return LocalFolder(os.path.realpath(_local_path(path)))
+    return LocalFolder(_resolved(_local_path(path)))
 
 
 def locate_parent(path: PathLike) -> tuple[Folder, str]:
@@ -65,8 +68,8 @@ def locate_parent(path: PathLike) -> tuple[Folder, str]:
     if url := urls.as_url(path):
         return locate(url.parent), url.key.rpartition("/")[2]
     text = _local_path(path)
-    parent, name = os.path.split(os.path.realpath(text) if os.path.isdir(text) else text.rstrip(os.sep))
-    return LocalFolder(os.path.realpath(parent)), name
+    parent, name = os.path.split(_resolved(text) if os.path.isdir(text) else text.rstrip(os.sep))
+    return LocalFolder(_resolved(parent)), name
 
 
 def links_on(path: PathLike) -> list[str]:
@@ -75,6 +78,14 @@ def links_on(path: PathLike) -> list[str]:
         return []
     whole = Path(_local_path(path)).absolute()
     return [str(each) for each in (whole, *whole.parents) if os.path.islink(each)]
+
+
+def _resolved(path: str) -> str:
+    """Returns the path without links. `realpath` fails if one is removed just as it is looked at."""
+    for _ in range(_MOST_TRIES):
+        with suppress(OSError):
+            return os.path.realpath(path)
+    return os.path.realpath(path)
 
 
 def _local_path(path: PathLike) -> str:
